@@ -1,0 +1,1 @@
+"""DiLoCo for PyTorch Lightning."""

@@ -1,0 +1,217 @@
+"""Bucketed collectives over a set of ranks."""
+
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+from functools import partial
+from typing import Any, Literal, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from lightning_diloco.comm.buckets import check_cap, plan_buckets
+from lightning_diloco.comm.work import Work
+
+T = TypeVar("T")
+Tensors = Tensor | Sequence[Tensor]
+Reduction = Literal["sum", "mean", "max", "min"]
+
+DEFAULT_TIMEOUT = timedelta(minutes=30)
+_FOLDS: dict[str, Callable[..., Tensor]] = {"sum": torch.sum, "mean": torch.sum, "max": torch.amax, "min": torch.amin}
+
+
+def world() -> tuple[int, int]:
+    """This process's rank and the world size. A process outside any process group is a world of one."""
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+
+class Context:
+    """Collectives over `ranks` (default: all). CPU tensors go over Gloo and CUDA tensors over `cuda_backend`.
+
+    Every rank of the world must build every context, in the same order, member or not. With `cuda_backend="gloo"`,
+    CUDA tensors are copied through pinned host memory. `src`, peers and `rank` count within the context.
+    """
+
+    def __init__(
+        self,
+        ranks: Sequence[int] | None = None,
+        *,
+        timeout: timedelta = DEFAULT_TIMEOUT,
+        cuda_backend: str = "nccl",
+        bucket_mb: float = 25,
+    ) -> None:
+        check_cap("bucket_mb", bucket_mb)
+        own_rank, world_size = world()
+        self.ranks = tuple(range(world_size) if ranks is None else sorted(ranks))
+        if not self.ranks or len(set(self.ranks) & set(range(world_size))) != len(self.ranks):
+            raise ValueError(f"`ranks` must be distinct ranks from 0 to {world_size - 1}, but is {ranks}.")
+        self.size = len(self.ranks)
+        self.rank = self.ranks.index(own_rank) if own_rank in self.ranks else -1
+        self.bucket_mb = bucket_mb
+        self.carries_cuda = cuda_backend != "gloo" and torch.cuda.is_available()
+        backend = f"cpu:gloo,cuda:{cuda_backend}" if self.carries_cuda else "gloo"
+        self.group: Any = dist.new_group(list(self.ranks), timeout, backend) if dist.is_initialized() else None
+
+    def all_reduce(self, tensors: Tensors, op: Reduction = "sum", *, bucket_mb: float | None = None) -> Work:
+        """Replace each tensor by its reduction over the ranks."""
+        _check_reduction(op, tensors)
+        torch_op = getattr(dist.ReduceOp, "SUM" if op == "mean" else op.upper())
+        start = partial(dist.all_reduce, op=torch_op, group=self.group, async_op=True)
+        return self._in_place(tensors, start, bucket_mb, divide=op == "mean")
+
+    def broadcast(self, tensors: Tensors, src: int = 0, *, bucket_mb: float | None = None) -> Work:
+        """Replace each tensor by rank `src`'s."""
+
+        def start(flat: Tensor) -> Any:
+            # As bytes, because Gloo knows few dtypes.
+            return dist.broadcast(flat.view(torch.uint8), self.ranks[src], self.group, async_op=True)
+
+        return self._in_place(tensors, start, bucket_mb, divide=False)
+
+    def all_gather(self, outputs: Tensors, inputs: Tensors, *, bucket_mb: float | None = None) -> Work:
+        """Fill each output, `size` times as large as its input, with every rank's input in rank order."""
+        return self._by_rows(outputs, inputs, bucket_mb, output_rows=self.size, input_rows=1)
+
+    def reduce_scatter(
+        self, outputs: Tensors, inputs: Tensors, op: Reduction = "sum", *, bucket_mb: float | None = None
+    ) -> Work:
+        """Reduce each input, `size` times as large as its output, and keep this rank's part."""
+        _check_reduction(op, inputs)
+        return self._by_rows(outputs, inputs, bucket_mb, output_rows=1, input_rows=self.size, op=op)
+
+    def all_to_all(self, outputs: Tensors, inputs: Tensors, *, bucket_mb: float | None = None) -> Work:
+        """Send the i-th of each input's `size` equal parts to rank i, whose part arrives as the output's i-th."""
+        return self._by_rows(outputs, inputs, bucket_mb, output_rows=self.size, input_rows=self.size)
+
+    def barrier(self) -> Work:
+        """Completes when every rank has called it. Never touches a GPU."""
+        return self.all_reduce(torch.zeros(1))
+
+    def broadcast_module(self, module: nn.Module, src: int = 0) -> Work:
+        """Give every rank the parameters and buffers of rank `src`."""
+        return self.broadcast([*module.parameters(), *module.buffers()], src)
+
+    def all_reduce_gradients(self, module: nn.Module, op: Reduction = "mean") -> Work:
+        """Reduce the module's gradients. A missing one counts as zero, and stays missing if no rank has it."""
+        parameters = list(module.parameters())
+        used = torch.tensor([parameter.grad is not None for parameter in parameters], dtype=torch.int32)
+        self.all_reduce(used).wait()
+        for parameter, users in zip(parameters, used.tolist(), strict=True):
+            if users and parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        return self.all_reduce([parameter.grad for parameter in parameters if parameter.grad is not None], op)
+
+    def gather_objects(self, value: T) -> list[T]:
+        """Every rank's picklable `value`, in rank order. Blocks."""
+        values = [value] * self.size
+        if self._has_company():
+            dist.all_gather_object(values, value, self.group)
+        return values
+
+    def broadcast_object(self, value: T, src: int = 0) -> T:
+        """Rank `src`'s picklable `value`. Blocks."""
+        box = [value]
+        if self._has_company():
+            dist.broadcast_object_list(box, self.ranks[src], self.group, device=torch.device("cpu"))
+        return box[0]
+
+    def send_receive(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor], tag: int = 0) -> Work:
+        """An all-to-all that copies nothing: contiguous tensors by peer, on a device that the backend carries.
+
+        Gloo reports these as completed only once they were waited for.
+        """
+        calls = [(dist.irecv, *item) for item in receives.items()] + [(dist.isend, *item) for item in sends.items()]
+        operations = [dist.P2POp(call, tensor, self.ranks[peer], self.group, tag) for call, peer, tensor in calls]
+        return Work(*dist.batch_isend_irecv(operations)) if operations else Work()
+
+    def _has_company(self) -> bool:
+        if self.rank < 0:
+            raise RuntimeError(f"Rank {world()[0]} is not in this context. Call it only on ranks {self.ranks}.")
+        return self.size > 1
+
+    def _for_wire(self, tensor: Tensor) -> Tensor:
+        if tensor.is_cuda and not self.carries_cuda:
+            return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
+        return tensor
+
+    def _plan(self, tensors: list[Tensor], bucket_mb: float | None) -> list[list[int]]:
+        return plan_buckets(tensors, self.bucket_mb if bucket_mb is None else bucket_mb)
+
+    def _in_place(self, given: Tensors, start: Callable[[Tensor], Any], bucket_mb: float | None, divide: bool) -> Work:
+        def unpack(flat: Tensor, parts: list[Tensor]) -> None:
+            if divide:
+                flat.div_(self.size)
+            if flat.data_ptr() != parts[0].data_ptr():
+                _copy_columns(flat.view(1, -1), parts)
+
+        tensors, work = _as_list(given), Work()
+        for bucket in self._plan(tensors, bucket_mb) if self._has_company() else ():
+            parts = [tensors[index] for index in bucket]
+            flat = self._for_wire(_join_columns(parts, rows=1).view(-1))
+            work.add(start(flat), partial(unpack, flat, parts))
+        return work
+
+    def _by_rows(
+        self,
+        given_outputs: Tensors,
+        given_inputs: Tensors,
+        bucket_mb: float | None,
+        output_rows: int,
+        input_rows: int,
+        op: Reduction | None = None,
+    ) -> Work:
+        """Send row i of each bucket to rank i: Gloo's own all-gather and reduce-scatter take four times as long."""
+
+        def unpack(received: Tensor, parts: list[Tensor]) -> None:
+            if op is not None:
+                received = _FOLDS[op](received, dim=0, keepdim=True)
+            _copy_columns(received.div_(self.size) if op == "mean" else received, parts)
+
+        outputs, inputs, work = _as_list(given_outputs), _as_list(given_inputs), Work()
+        wanted = [(tensor.numel() * output_rows / input_rows, tensor.dtype) for tensor in inputs]
+        found = [(tensor.numel(), tensor.dtype) for tensor in outputs]
+        if wanted != found or any(tensor.numel() % input_rows for tensor in inputs):
+            raise ValueError(
+                f"Over {self.size} ranks each input must split into {input_rows} equal parts, and its output must hold "
+                f"{output_rows} of them: expected outputs of (size, dtype) {wanted}, got {found}."
+            )
+        # The cap bounds the whole message, so it applies to the larger side.
+        for bucket in self._plan(inputs if input_rows > 1 else outputs, bucket_mb):
+            rows = _join_columns([inputs[index] for index in bucket], input_rows)
+            parts = [outputs[index] for index in bucket]
+            if not self._has_company():
+                unpack(rows, parts)
+                continue
+            sent = self._for_wire(rows).expand(self.size, -1).contiguous()
+            received = torch.empty_like(sent)
+            operation = dist.all_to_all_single(
+                received.view(torch.uint8), sent.view(torch.uint8), group=self.group, async_op=True
+            )
+            work.add(operation, partial(unpack, received, parts))
+        return work
+
+
+def _as_list(tensors: Tensors) -> list[Tensor]:
+    return [tensor.detach() for tensor in ([tensors] if isinstance(tensors, Tensor) else tensors)]
+
+
+def _check_reduction(op: str, tensors: Tensors) -> None:
+    if op not in _FOLDS:
+        raise ValueError(f"`op` must be one of {list(_FOLDS)}, but is {op!r}.")
+    if op == "mean" and not all(tensor.is_floating_point() or tensor.is_complex() for tensor in _as_list(tensors)):
+        raise TypeError('The mean of integer tensors does not fit in them. Convert them to float, or use op="sum".')
+
+
+def _join_columns(parts: list[Tensor], rows: int) -> Tensor:
+    if len(parts) == 1:
+        return parts[0].contiguous().view(rows, -1)
+    return torch.cat([part.reshape(rows, -1) for part in parts], dim=1)
+
+
+def _copy_columns(matrix: Tensor, parts: list[Tensor]) -> None:
+    columns = matrix.split([part.numel() // len(matrix) for part in parts], dim=1)
+    for part, block in zip(parts, columns, strict=True):
+        if part.is_contiguous():
+            part.view(block.shape).copy_(block)
+        else:
+            part.copy_(block.reshape(part.shape))

@@ -1,0 +1,72 @@
+"""The process groups of a topology."""
+
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import TypeVar
+
+from lightning_diloco.comm.context import DEFAULT_TIMEOUT, Context, world
+from lightning_diloco.comm.topology import Axis, Topology
+
+T = TypeVar("T")
+
+
+class Groups:
+    """This rank's contexts. Building it, and each new call to `along`, is collective over the world."""
+
+    def __init__(
+        self,
+        topology: Topology,
+        *,
+        timeout: timedelta = DEFAULT_TIMEOUT,
+        inner_backend: str = "nccl",
+        outer_backend: str = "gloo",
+    ) -> None:
+        self.topology, self.timeout = topology, timeout
+        self.rank = world()[0]
+        self.position = topology.position(self.rank)
+        self._inner_backend, self._outer_backend = inner_backend, outer_backend
+        self._built: dict[tuple[object, ...], Context] = {}
+
+        self.world = self.along("replica", "stage", "data", "tensor")
+        self.replica = self.along("stage", "data", "tensor")
+        self.data = self.along("data")
+        self.tensor = self.along("tensor")
+        self.pipeline = self.along("stage")
+        # The ranks that hold the same tensors in the other replicas.
+        self.peers = self.along("replica")
+        # One rank for each shard of the data, over all replicas.
+        self.all_data = self.along("replica", "data")
+        # Kept apart, because a background exchange uses them while the training thread uses the rest.
+        self.headers = Context(timeout=timeout, cuda_backend="gloo")
+        self.link = self._build(topology.partition(["replica"]), outer_backend)
+
+    def along(self, *axes: Axis, stages: Sequence[int] | None = None) -> Context:
+        """The ranks that differ from this one only along `axes`. Ranks outside `stages` get a rank of -1."""
+        sets = self.topology.partition(axes, stages)
+        crosses = "replica" in axes and self.topology.replicas > 1
+        key = (self._outer_backend if crosses else self._inner_backend, *sets)
+        if key not in self._built:
+            self._built[key] = self._build(sets, key[0])
+        return self._built[key]
+
+    def _build(self, sets: list[tuple[int, ...]], cuda_backend: str) -> Context:
+        contexts = [Context(ranks, timeout=self.timeout, cuda_backend=cuda_backend) for ranks in sets]
+        return max(contexts, key=lambda context: context.rank)
+
+
+def together(context: Context, action: Callable[[], T]) -> list[T]:
+    """Run `action` on every rank and gather the results. If it fails on any, raise on all."""
+    result, failure = None, None
+    try:
+        result = action()
+    except Exception as error:
+        failure = error
+    # Third-party exceptions often don't survive pickling, so the nearest built-in class travels.
+    kind = next(cls for cls in type(failure).__mro__ if cls.__module__ == "builtins")
+    outcomes = context.gather_objects((result, failure and (kind, str(failure))))
+    if failure is not None:
+        raise failure
+    for rank, (_, report) in zip(context.ranks, outcomes, strict=True):
+        if report:
+            raise report[0](f"{report[1]} (on rank {rank})")
+    return [result for result, _ in outcomes]  # type: ignore[misc]

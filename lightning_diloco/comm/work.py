@@ -1,0 +1,73 @@
+"""One handle for many collectives in flight."""
+
+from collections import deque
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, Protocol
+
+
+class Operation(Protocol):
+    def wait(self) -> Any: ...
+
+    def is_completed(self) -> bool: ...
+
+
+class Work:
+    """Joins operations, other handles included. Results are in place once it has completed.
+
+    It has no thread: callbacks run inside the call to `wait` or `is_completed` that sees the end.
+    """
+
+    def __init__(self, *operations: Operation) -> None:
+        self._pending: deque[tuple[Operation, Callable[[], object] | None]] = deque((op, None) for op in operations)
+        self._callbacks: list[Callable[[Work], object]] = []
+        self._error: Exception | None = None
+
+    def add(self, operation: Operation, then: Callable[[], object] | None = None) -> None:
+        """Join `operation`. `then` runs after it has succeeded."""
+        self._pending.append((operation, then))
+
+    def on_finish(self, callback: "Callable[[Work], object]") -> "Work":
+        """Call `callback(work)` once, when every operation has succeeded or one has failed."""
+        self._callbacks.append(callback)
+        self._advance(block=False)
+        return self
+
+    def is_completed(self) -> bool:
+        """Whether `wait` would return, or raise, at once."""
+        self._advance(block=False)
+        return not self._pending
+
+    def wait(self) -> None:
+        """Block until the end, and raise the first failure."""
+        self._advance(block=True)
+        if self._error is not None:
+            raise self._error
+
+    def exception(self) -> Exception | None:
+        """The first failure so far. Does not block."""
+        self._advance(block=False)
+        return self._error
+
+    def __enter__(self) -> "Work":
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        # Even a failed block waits, or the operations would write into tensors that the caller has moved on from.
+        self._advance(block=True)
+        if error is None:
+            self.wait()
+
+    def _advance(self, block: bool) -> None:
+        while self._pending and (block or self._pending[0][0].is_completed()):
+            operation, then = self._pending.popleft()
+            try:
+                operation.wait()
+                if then is not None:
+                    then()
+            except Exception as error:
+                # The rest would each take a whole timeout to fail for the same reason.
+                self._error = error
+                self._pending.clear()
+        while not self._pending and self._callbacks:
+            self._callbacks.pop(0)(self)

@@ -1,0 +1,21 @@
+import os
+
+import pytest
+import torch
+
+# No test may reach a real cloud or a metadata service. The S3 fixtures replace the endpoint with their own.
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ENDPOINT_URL="http://127.0.0.1:9",
+    AWS_ACCESS_KEY_ID="testing",
+    AWS_SECRET_ACCESS_KEY="testing-secret",
+    AWS_DEFAULT_REGION="us-east-1",
+    OMP_NUM_THREADS="1",
+)
+torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("gpu"):
+        if torch.cuda.device_count() < mark.args[0]:
+            pytest.skip(f"needs {mark.args[0]} CUDA devices")
