@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+pytest_plugins = ["tests.rigs.network", "tests.rigs.s3", "tests.rigs.slurm"]
+
 # No test may reach a real cloud or a metadata service. The S3 fixtures replace the endpoint with their own.
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",

@@ -1,0 +1,148 @@
+"""An HTTP proxy on loopback that makes an S3 server fail on demand."""
+
+import http.client
+import math
+import re
+import threading
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+ERROR_CODES = {403: "AccessDenied", 500: "InternalError", 503: "SlowDown"}
+DROP = "drop"  # the connection closes and the server never sees the request
+DROP_REPLY = "drop reply"  # the server carries out the request, and then the connection closes
+HOLD = "hold"  # the request waits for `resume()`
+
+
+def _matches(request, method, path):
+    return method in (None, request[0]) and re.search(path, request[1]) is not None
+
+
+@dataclass
+class Fault:
+    how: int | str
+    times: float
+    method: str | None
+    path: str
+    after: int
+    hits: int = 0
+
+
+class FaultyProxy:
+    """Forwards to `upstream` while its `with` block lasts. `requests` lists each (method, path with query) so far.
+
+    Wherever a method takes `path`, it is a regular expression to search for.
+    """
+
+    def __init__(self, upstream):
+        self.upstream = urlsplit(upstream).netloc
+        self.requests = []
+        self._faults = []
+        self._lock = threading.Lock()
+        self._resumed = threading.Event()
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self._server.socket.listen(128)
+        self._server.proxy = self
+        self.endpoint = f"http://127.0.0.1:{self._server.server_port}"
+
+    def __enter__(self):
+        threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.resume()
+        self._server.shutdown()
+        self._server.server_close()
+
+    def fail(self, how=503, *, times=math.inf, method=None, path="", after=0):
+        """Let `after` matching requests pass, then fail `times` of them with 403, 500, 503, DROP or DROP_REPLY."""
+        assert how in (*ERROR_CODES, DROP, DROP_REPLY, HOLD), how
+        with self._lock:
+            self._faults.append(fault := Fault(how, times, method, path, after))
+        return fault
+
+    def heal(self):
+        with self._lock:
+            self._faults = [fault for fault in self._faults if fault.how == HOLD]
+
+    def pause(self, *, method=None, path="", after=0):
+        """Hold matching requests until `resume()`. The result's `hits` counts those held."""
+        return self.fail(HOLD, method=method, path=path, after=after)
+
+    def resume(self):
+        with self._lock:
+            self._faults = [fault for fault in self._faults if fault.how != HOLD]
+            self._resumed.set()
+            self._resumed = threading.Event()
+
+    def count(self, method=None, path=""):
+        return sum(_matches(request, method, path) for request in list(self.requests))
+
+    def admit(self, request):
+        """Record a request, hold it if paused, and return how it must fail, if at all."""
+        with self._lock:
+            self.requests.append(request)
+            how, resumed = self._fault_for(request), self._resumed
+        if how != HOLD:
+            return how
+        resumed.wait()
+        return None
+
+    def _fault_for(self, request):
+        for fault in self._faults:
+            if fault.hits < fault.times and _matches(request, fault.method, fault.path):
+                if fault.after == 0:
+                    fault.hits += 1
+                    return fault.how
+                fault.after -= 1
+        return None
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def handle(self):
+        with suppress(ConnectionError):  # tests kill clients in the middle of a request
+            super().handle()
+
+    def log_message(self, *_):
+        pass
+
+    def _serve(self):
+        assert "Transfer-Encoding" not in self.headers, "chunked requests are not supported"
+        length = int(self.headers.get("Content-Length", 0))
+        body = self.rfile.read(length)
+        how = self.server.proxy.admit((self.command, unquote(self.path))) if len(body) == length else DROP
+        if how in ERROR_CODES:
+            error = f"<Error><Code>{ERROR_CODES[how]}</Code><Message>{ERROR_CODES[how]}</Message></Error>"
+            self._reply(how, [("Content-Type", "application/xml")], error.encode())
+            return
+        reply = None if how == DROP else self._forward(body)
+        if how is None:
+            self._reply(*reply)
+        else:
+            self.close_connection = True
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = _serve
+
+    def _forward(self, body):
+        # Host goes on unchanged, because the signature covers it.
+        headers = {name: value for name, value in self.headers.items() if name.lower() != "expect"}
+        with closing(http.client.HTTPConnection(self.server.proxy.upstream, timeout=120)) as connection:
+            connection.request(self.command, self.path, body or None, headers)
+            response = connection.getresponse()
+            return response.status, response.getheaders(), response.read()
+
+    def _reply(self, status, headers, body):
+        head = self.command == "HEAD"
+        length = next((value for name, value in headers if head and name.lower() == "content-length"), len(body))
+        self.send_response_only(status)
+        for name, value in headers:
+            if name.lower() not in ("connection", "content-length", "transfer-encoding"):
+                self.send_header(name, value)
+        self.send_header("Content-Length", length)
+        self.end_headers()
+        if not head:
+            self.wfile.write(body)
