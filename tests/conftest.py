@@ -21,3 +21,12 @@ def pytest_runtest_setup(item):
     for mark in item.iter_markers("gpu"):
         if torch.cuda.device_count() < mark.args[0]:
             pytest.skip(f"needs {mark.args[0]} CUDA devices")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    must_run = item.get_closest_marker("system") and not item.get_closest_marker("gpu")
+    if report.skipped and must_run and os.environ.get("DILOCO_REQUIRE_RIGS"):
+        report.outcome, report.longrepr = "failed", f"DILOCO_REQUIRE_RIGS forbids this skip: {report.longrepr}"
+    return report
