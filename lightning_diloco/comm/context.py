@@ -25,6 +25,17 @@ def world() -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
 
+def join_world(rank: int, size: int, timeout: timedelta, cuda_backend: str) -> None:
+    """Start the default process group from MASTER_ADDR and MASTER_PORT, unless it exists."""
+    if not dist.is_initialized():
+        # No `device_id`: it would open an NCCL communicator over the whole world at once.
+        dist.init_process_group(_backend(cuda_backend), timeout=timeout, world_size=size, rank=rank)
+
+
+def _backend(cuda_backend: str) -> str:
+    return f"cpu:gloo,cuda:{cuda_backend}" if cuda_backend != "gloo" and torch.cuda.is_available() else "gloo"
+
+
 class Context:
     """Collectives over `ranks` (default: all). CPU tensors go over Gloo and CUDA tensors over `cuda_backend`.
 
@@ -48,8 +59,8 @@ class Context:
         self.size = len(self.ranks)
         self.rank = self.ranks.index(own_rank) if own_rank in self.ranks else -1
         self.bucket_mb = bucket_mb
-        self.carries_cuda = cuda_backend != "gloo" and torch.cuda.is_available()
-        backend = f"cpu:gloo,cuda:{cuda_backend}" if self.carries_cuda else "gloo"
+        backend = _backend(cuda_backend)
+        self.carries_cuda = backend != "gloo"
         self.group: Any = dist.new_group(list(self.ranks), timeout, backend) if dist.is_initialized() else None
 
     def all_reduce(self, tensors: Tensors, op: Reduction = "sum", *, bucket_mb: float | None = None) -> Work:

@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -35,6 +36,15 @@ class Placed:
     holders: Context
 
 
+class Slice(NamedTuple):
+    """Flat `values` of some `kind` that belong to a parameter's local part, from position `start` on."""
+
+    kind: str
+    placed: Placed
+    start: int
+    values: Tensor
+
+
 def local(tensor: Tensor) -> Tensor:
     """This rank's part of `tensor`, outside autograd and sharing its memory."""
     with torch.no_grad():
@@ -61,6 +71,11 @@ def flat_views(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     for part, view in zip(parts, views, strict=True):
         if not part.is_contiguous():
             part.copy_(view.view(part.shape))
+
+
+def persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
+    stored = {id(value) for value in model.state_dict(keep_vars=True).values()}
+    return {name: buffer for name, buffer in model.named_buffers() if id(buffer) in stored}
 
 
 def reshard(model: nn.Module) -> None:
@@ -95,9 +110,10 @@ def align(placed: Sequence[Placed], buffers: Sequence[Tensor], groups: Groups) -
 
 def _copy_from_first(tensors: Sequence[Tensor], context: Context) -> None:
     if context.size > 1:
-        checksums = context.gather_objects([zlib.crc32(as_bytes(tensor)) for tensor in tensors])
-        for tensor, *values in zip(tensors, *checksums, strict=True):
-            if len(set(values)) > 1:
+        marks = context.gather_objects([(tuple(tensor.shape), zlib.crc32(as_bytes(tensor))) for tensor in tensors])
+        for tensor, *its_marks in zip(tensors, *marks, strict=True):
+            # Only caches can differ in shape, and those are each rank's own business.
+            if len(set(its_marks)) > 1 and len({shape for shape, _ in its_marks}) == 1:
                 context.broadcast(local(tensor)).wait()
 
 

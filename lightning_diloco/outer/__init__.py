@@ -1,0 +1,1 @@
+"""What happens between replicas. `engine.py` holds the algorithm."""

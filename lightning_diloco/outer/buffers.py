@@ -1,0 +1,68 @@
+"""The global copy of a model's buffers.
+
+Buffers bypass the outer optimizer, whose momentum would drive BatchNorm's variance below zero.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from lightning_diloco.comm.placement import local, persistent_buffers
+
+Values = dict[str, Tensor]
+
+
+class Buffers:
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._transient = dict(model.named_buffers()).keys() - persistent_buffers(model).keys()
+        self.kept = self.read_local()
+
+    def read_local(self) -> Values:
+        return {name: local(buffer).to("cpu", copy=True) for name, buffer in self._model.named_buffers()}
+
+    def write_local(self, values: Mapping[str, Tensor]) -> None:
+        # Looked up each time, because modules often replace a buffer instead of writing into it.
+        buffers = dict(self._model.named_buffers())
+        for name, value in values.items():
+            if name in buffers and local(buffers[name]).shape == value.shape:
+                local(buffers[name]).copy_(value)
+            elif name not in self._transient:
+                owner, _, attribute = name.rpartition(".")
+                device = next(self._model.parameters(), value).device
+                setattr(self._model.get_submodule(owner), attribute, value.to(device, copy=True))
+
+    def changed(self) -> Values:
+        """The local values that differ from the global ones. Masks and tables thus never travel."""
+        changed = {}
+        for name, value in self.read_local().items():
+            kept = self.kept.get(name)
+            if kept is None and name not in persistent_buffers(self._model):
+                self._transient.add(name)
+            is_resized_cache = name in self._transient and (kept is None or kept.shape != value.shape)
+            if not is_resized_cache and (kept is None or not torch.equal(kept, value)):
+                changed[name] = value
+        return changed
+
+    def are_sound(self, changed: Values) -> bool:
+        """False if a buffer that was finite no longer is."""
+        suspects = [name for name, value in changed.items() if not value.isfinite().all()]
+        return not any(name in self.kept and self.kept[name].isfinite().all() for name in suspects)
+
+    def merge(self, changes: Sequence[Values], weights: Sequence[float] | None = None) -> Values:
+        """Average the replicas' persistent float buffers, and take the others from the first replica."""
+        merged = {}
+        for name in dict.fromkeys(name for changed in changes for name in changed):
+            first = next(changed[name] for changed in changes if name in changed)
+            values = [changed.get(name, self.kept.get(name, first)) for changed in changes]
+            merged[name] = values[0]
+            if first.is_floating_point() and name not in self._transient and len({v.shape for v in values}) == 1:
+                shares = weights or [1] * len(values)
+                total = sum(value.double() * share for value, share in zip(values, shares, strict=True))
+                merged[name] = torch.div(total, sum(shares)).to(first.dtype)
+        return merged
+
+    def adopt(self, merged: Values) -> None:
+        self.kept.update(merged)
+        self.write_local(self.kept)

@@ -1,0 +1,103 @@
+"""How values become bytes on the wire.
+
+Codecs work on matrices with one row for each peer: `values` is (rows, width) in fp32 or fp64, with a width that
+`multiple` divides, and `wire` is (rows, size(width)) bytes. They write only into buffers that they are given.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+
+class Codec:
+    """No compression, and the base of the other codecs."""
+
+    multiple = 1
+    wants_error_feedback = False
+
+    def size(self, width: int, dtype: torch.dtype) -> int:
+        """Bytes in a row."""
+        return width * dtype.itemsize
+
+    def values_for(self, wire: Tensor, spare: Tensor) -> Tensor:
+        """Where to keep the values of `wire`: in `spare`, or in `wire` itself, which makes coding free."""
+        return wire.view(spare.dtype)
+
+    def encode(self, values: Tensor, wire: Tensor, error: Tensor | None = None) -> None:
+        """Write `values` to `wire`, using them up. `error` is added first, and then holds what was rounded away."""
+        wire.view(values.dtype).copy_(values)
+
+    def decode(self, wire: Tensor, values: Tensor) -> None:
+        """Gives the same bits on every machine."""
+        values.copy_(wire.view(values.dtype))
+
+
+class BFloat16(Codec):
+    def size(self, width: int, dtype: torch.dtype) -> int:
+        return 2 * width
+
+    def values_for(self, wire: Tensor, spare: Tensor) -> Tensor:
+        return spare
+
+    def encode(self, values: Tensor, wire: Tensor, error: Tensor | None = None) -> None:
+        wire.view(torch.bfloat16).copy_(values)
+
+    def decode(self, wire: Tensor, values: Tensor) -> None:
+        values.copy_(wire.view(torch.bfloat16))
+
+
+class Blocks(Codec):
+    """Signed integers of 8 or 4 bits, with one scale for each block. A row holds the integers, then the scales."""
+
+    wants_error_feedback = True
+
+    def __init__(self, bits: int, block: int) -> None:
+        self.bits, self.multiple, self.largest = bits, block, 2 ** (bits - 1) - 1
+
+    def size(self, width: int, dtype: torch.dtype) -> int:
+        return width * self.bits // 8 + width // self.multiple * dtype.itemsize
+
+    def values_for(self, wire: Tensor, spare: Tensor) -> Tensor:
+        return spare
+
+    def encode(self, values: Tensor, wire: Tensor, error: Tensor | None = None) -> None:
+        integers, scales, blocks = self._parts(wire, values)
+        exact = blocks if error is None else error.add_(values).view_as(blocks)
+        limits = torch.finfo(values.dtype)
+        magnitudes = exact.abs() if error is None else torch.abs(exact, out=blocks)
+        # Slightly under the true scale, so that the largest float doesn't decode to infinity.
+        peaks = magnitudes.amax(dim=-1, keepdim=True).mul_((1 - 4 * limits.eps) / self.largest)
+        scales.copy_(peaks.clamp_(min=limits.tiny))
+        torch.div(exact, scales, out=blocks).round_()
+        if error is not None:
+            exact.addcmul_(blocks, scales, value=-1)
+        if self.bits == 4:
+            # low + 16 * high fits a signed byte, and float arithmetic is vectorised where bit shifts are not.
+            low, high = values.chunk(2, dim=1)
+            values = low.add_(high, alpha=16)
+        integers.copy_(values)
+
+    def decode(self, wire: Tensor, values: Tensor) -> None:
+        integers, scales, blocks = self._parts(wire, values)
+        if self.bits == 4:
+            low, high = values.chunk(2, dim=1)
+            torch.mul(low.copy_(integers), 1 / 16, out=high).round_()
+            low.sub_(high, alpha=16)
+        else:
+            values.copy_(integers)
+        blocks.mul_(scales)
+
+    def _parts(self, wire: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        split = values.shape[1] * self.bits // 8
+        scales = wire[:, split:].view(values.dtype).unsqueeze(-1)
+        return wire[:, :split].view(torch.int8), scales, values.unflatten(1, (-1, self.multiple))
+
+
+CODECS: dict[str | None, Callable[[], Codec]] = {
+    None: Codec,
+    "bf16": BFloat16,
+    "int8": partial(Blocks, bits=8, block=256),
+    "int4": partial(Blocks, bits=4, block=128),
+}

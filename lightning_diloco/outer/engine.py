@@ -1,0 +1,208 @@
+"""DiLoCo: local steps, then `G -= outer_step(mean(G - x))` and `x = G`, one fragment at a time."""
+
+import logging
+import time
+import warnings
+import zlib
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_diloco.comm.context import DEFAULT_TIMEOUT, world
+from lightning_diloco.comm.groups import Groups
+from lightning_diloco.comm.placement import Placed, align, place_parameters, reshard
+from lightning_diloco.comm.topology import Topology
+from lightning_diloco.outer.agreement import describe_model, require_same
+from lightning_diloco.outer.background import Background, resolved
+from lightning_diloco.outer.exchange import CollectiveExchange, DivergedError, Sync, Transfer
+from lightning_diloco.outer.header import Flag, Header, OutOfStepError, meet
+from lightning_diloco.outer.schedule import due_fragment, round_of
+from lightning_diloco.outer.settings import Settings
+from lightning_diloco.outer.weights import GlobalWeights
+
+log = logging.getLogger("lightning_diloco")
+
+
+class Engine:
+    """The outer loop over given process groups. Every rank must make the same calls in the same order."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        placed: Sequence[Placed],
+        groups: Groups,
+        settings: Settings,
+    ) -> None:
+        self.groups, self.settings, self.rule = groups, settings, settings.rule()
+        self.replica, self.num_replicas = groups.position.replica, groups.topology.replicas
+        align(placed, list(model.buffers()), groups)
+        self.weights = GlobalWeights(model, placed, groups, settings, owner=(self.replica, self.num_replicas))
+        self._exchange = CollectiveExchange(groups, self.weights.codec, self.rule, self.weights.buffers)
+        self._device = next(model.parameters(), torch.empty(0)).device
+        self._background = Background(self._device)
+        self._optimizers = optimizers
+        self._hooks = [opt.register_step_pre_hook(lambda *_: self.weights.note_trainable()) for opt in optimizers]
+
+        self.steps = 0
+        # (due step, result) of each sync that has left but is not applied yet, oldest first.
+        self.in_flight: deque[tuple[int, Future[Sync]]] = deque()
+        # The step at which each fragment last became `x = G`.
+        self.synced_at = [0] * settings.fragments
+        self.finished = False
+        # What this rank tells the others in its next header.
+        self.flags, self.batches = Flag.NONE, 0
+        self.seconds_blocked = 0.0
+        self.failure: Exception | None = None
+        self.loss_sum: Tensor | float = 0.0
+        self.loss_count = 0
+
+    def note_loss(self, loss: Tensor | float) -> None:
+        # Summed on the device, so that no step has to wait for it.
+        self.loss_sum += loss.detach().float().mean() if isinstance(loss, Tensor) else loss
+        self.loss_count += 1
+
+    def step(self) -> list[Sync]:
+        """Count one inner step, and sync what is due. Returns the syncs that were applied."""
+        self.steps += 1
+        self.finished = False
+        self.weights.note_trainable()
+        fragment = due_fragment(self.steps, self.settings.sync_every, self.settings.fragments)
+        if fragment is not None:
+            self._launch(fragment)
+        return self._apply_until(self.steps)
+
+    def finish(self) -> list[Sync]:
+        """Sync the last, partial round. Afterwards the model holds the global weights."""
+        applied = self._apply_until(float("inf"))
+        for fragment, synced_at in enumerate(self.synced_at):
+            if synced_at < self.steps:
+                self._launch(fragment)
+        applied += self._apply_until(float("inf"))
+        self.finished = True
+        return applied
+
+    def abandon_round(self) -> None:
+        """End with the global weights as they are, and drop the local steps since."""
+        self.wait()
+        self.weights.overwrite_local()
+        self.synced_at = [self.steps] * len(self.synced_at)
+        self.finished = True
+
+    def _launch(self, fragment: int) -> None:
+        with self._blocking():
+            moving = self.weights.depart(fragment)
+            segments, buffers = list(self.weights.fragments[fragment]), self.weights.buffers
+            changed = buffers.changed() if fragment == self.settings.fragments - 1 else {}
+            header = Header(
+                "a sync",
+                self.steps,
+                self.batches or self.steps,
+                signature=zlib.crc32(repr((fragment, moving if self.groups.topology.stages == 1 else ())).encode()),
+                flags=self.flags,
+                finite=buffers.are_sound(changed) and all(segment.is_finite() for segment in segments),
+                has_buffers=bool(changed),
+                loss_sum=float(self.loss_sum),
+                loss_count=self.loss_count,
+            )
+            self.loss_sum, self.loss_count = 0.0, 0
+            exchange = partial(self._exchange.run, Transfer(fragment, header, segments, changed))
+            result = self._background.submit(exchange) if self.settings.overlap_steps else resolved(exchange())
+            self.in_flight.append((self.steps + self.settings.overlap_steps, result))
+
+    def _apply_until(self, step: float) -> list[Sync]:
+        applied = []
+        while self.in_flight and self.in_flight[0][0] <= step:
+            with self._blocking(self.in_flight[0][0] - self.settings.overlap_steps):
+                sync = self.in_flight.popleft()[1].result()
+                reshard(self.weights.model)
+                for segment in self.weights.fragments[sync.fragment]:
+                    segment.apply()
+                if sync.fragment == self.settings.fragments - 1:
+                    self.weights.buffers.adopt(
+                        self.groups.data.broadcast_object(sync.buffers) if sync.has_buffers else {}
+                    )
+                if sync.diverged:
+                    self._restart(sync)
+            self.synced_at[sync.fragment] = self.steps
+            applied.append(sync)
+        return applied
+
+    def _restart(self, sync: Sync) -> None:
+        warnings.warn(
+            f"Replica {', '.join(map(str, sync.diverged))} had NaN or infinite weights in round {self.round(sync.step)} "
+            "and was left out of the mean. It restarts from the global weights with a fresh inner optimizer.",
+            stacklevel=1,
+        )
+        if self.replica in sync.diverged:
+            self.wait()
+            self.weights.overwrite_local()
+            for optimizer in self._optimizers:
+                _reset(optimizer)
+            for bucket in (bucket for segment in self.weights.segments for bucket in segment.buckets):
+                if bucket.sent_error is not None:
+                    bucket.sent_error.zero_()
+
+    def round(self, step: int | None = None) -> int:
+        return round_of(self.steps if step is None else step, self.settings.sync_every)
+
+    def wait(self) -> None:
+        """Let the exchanges in flight end, without applying them."""
+        for _, result in self.in_flight:
+            result.result()
+
+    def meet(self, kind: str, signature: int = 0) -> list[Header]:
+        """Check that all ranks are about to do the same thing."""
+        with self._blocking():
+            self.wait()
+            return meet(Header(kind, self.steps, self.batches, signature, self.flags), self.groups)
+
+    def global_weights(self) -> AbstractContextManager[None]:
+        """A context in which the model holds the global weights. Crosses no slow link."""
+        return nullcontext() if self.finished else self.weights.shown()
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    @contextmanager
+    def _blocking(self, step: int | None = None) -> Iterator[None]:
+        """Time a part of a sync, and name the round if it fails."""
+        if self.failure is not None:
+            raise RuntimeError(f"The replicas can't meet any more: {self.failure}")
+        if self._device.type == "cuda":
+            torch.cuda.current_stream(self._device).synchronize()
+        started = time.perf_counter()
+        try:
+            with torch.no_grad(), torch.profiler.record_function("diloco.sync"):
+                yield
+        except RuntimeError as error:
+            self.failure = error
+            if isinstance(error, OutOfStepError | DivergedError | torch.OutOfMemoryError):
+                raise
+            message = (
+                f"Rank {self.groups.rank} lost a peer in round {self.round(step)}: it died, or did not come within "
+                f"`timeout` ({self.groups.timeout}). Check the other ranks' logs and resume from the last checkpoint."
+            )
+            log.error(message)
+            raise RuntimeError(f"{message} Cause: {error}") from error
+        finally:
+            self.seconds_blocked += time.perf_counter() - started
+
+
+def _reset(optimizer: Optimizer) -> None:
+    optimizer.zero_grad()
+    if isinstance(optimizer, torch.optim.Adagrad):  # builds its state in its constructor only
+        for values in optimizer.state.values():
+            values["step"].zero_()
+            values["sum"].fill_(optimizer.defaults["initial_accumulator_value"])
+    else:
+        optimizer.state.clear()

@@ -1,0 +1,86 @@
+"""The few bytes that open every meeting of ranks, so that a mismatch is an error and not a hang."""
+
+import struct
+from dataclasses import astuple, dataclass
+from enum import IntFlag, auto
+from functools import reduce
+from operator import or_
+
+import torch
+
+from lightning_diloco.comm.groups import Groups
+
+STOP_REQUEST = "a request to stop"
+_LAYOUT = struct.Struct("<32sqqII??dI")
+
+
+class Flag(IntFlag):
+    """Requests that any rank can raise, and that all ranks then see at the same step."""
+
+    NONE = 0
+    STOP = auto()
+    PREEMPT = auto()
+    REQUEUE = auto()
+    SAVE = auto()
+    UPLOADING = auto()
+
+
+class OutOfStepError(RuntimeError):
+    """Ranks came to a meeting for different reasons."""
+
+
+@dataclass(frozen=True)
+class Header:
+    kind: str
+    step: int
+    batches: int = 0
+    # A checksum of whatever else must agree.
+    signature: int = 0
+    flags: int = 0
+    finite: bool = True
+    has_buffers: bool = False
+    loss_sum: float = 0.0
+    loss_count: int = 0
+
+
+def agreed_flags(headers: list[Header]) -> Flag:
+    return Flag(reduce(or_, (header.flags for header in headers)))
+
+
+def meet(own: Header, groups: Groups) -> list[Header]:
+    """Every rank's header, once all have come for the same reason.
+
+    A request to stop that not all ranks make at this step comes back empty. Those ranks must train on, and the
+    others wait here for them.
+    """
+    while True:
+        headers = _gather(own, groups)
+        if len({(header.kind, header.step, header.signature) for header in headers}) == 1:
+            return headers
+        if own.kind == STOP_REQUEST:
+            return []
+        if all(header.kind != STOP_REQUEST for header in headers):
+            raise OutOfStepError(_describe_mismatch(headers, groups))
+
+
+def _gather(own: Header, groups: Groups) -> list[Header]:
+    sent = torch.tensor(list(_LAYOUT.pack(own.kind.encode(), *astuple(own)[1:])), dtype=torch.uint8, device="cpu")
+    received = sent.new_empty(groups.headers.size, len(sent))
+    groups.headers.all_gather(received, sent).wait()
+    rows = _LAYOUT.iter_unpack(received.numpy().tobytes())
+    return [Header(kind.rstrip(b"\0").decode(), *rest) for kind, *rest in rows]
+
+
+def _describe_mismatch(headers: list[Header], groups: Groups) -> str:
+    places: dict[tuple[int, str, int, int], list[int]] = {}
+    for rank, header in enumerate(headers):
+        replica = groups.topology.position(rank).replica
+        places.setdefault((replica, header.kind, header.step, header.batches), []).append(rank)
+    report = "; ".join(
+        f"replica {replica} (ranks {ranks}) reached {kind} at step {step}, after {batches} batches"
+        for (replica, kind, step, batches), ranks in places.items()
+    )
+    return (
+        f"The replicas are out of step: {report}. Give every rank the same number of batches (`limit_train_batches` "
+        "or `max_steps` can cap them), and validate, save, freeze and unfreeze on all ranks at the same step."
+    )

@@ -1,0 +1,69 @@
+"""The outer loop for programs that don't use a Trainer."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from datetime import timedelta
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_diloco.comm.context import DEFAULT_TIMEOUT, world
+from lightning_diloco.comm.groups import Groups
+from lightning_diloco.comm.placement import place_parameters
+from lightning_diloco.comm.topology import Topology
+from lightning_diloco.outer import state
+from lightning_diloco.outer.agreement import describe_model, require_same
+from lightning_diloco.outer.engine import Engine
+from lightning_diloco.outer.settings import Settings
+
+
+class OuterLoop:
+    """DiLoCo for a Fabric or plain PyTorch loop. Build it on every rank, after the process group.
+
+    `optimizers` are the inner ones: a replica that diverges has their state reset. `options` are those of
+    `DiLoCoStrategy` from `sync_every` to `overlap_steps`. With several ranks a replica, average the gradients
+    over `replica_context` before each inner step.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizers: Optimizer | Sequence[Optimizer] = (),
+        *,
+        ranks_per_replica: int = 1,
+        timeout: timedelta = DEFAULT_TIMEOUT,
+        **options: Any,
+    ) -> None:
+        settings = Settings(**options)
+        topology = Topology(world_size=world()[1], ranks_per_replica=ranks_per_replica)
+        groups = Groups(topology, timeout=timeout, outer_backend=settings.outer_backend)
+        require_same("settings and models", settings.summary() | describe_model(model), groups.world)
+        inner = [optimizers] if isinstance(optimizers, Optimizer) else optimizers
+        # Fabric wraps optimizers, and hooks belong on the one that steps.
+        inner = [getattr(optimizer, "optimizer", optimizer) for optimizer in inner]
+        self._engine = Engine(model, inner, place_parameters(model, groups), groups, settings)
+        self.replica, self.num_replicas = self._engine.replica, self._engine.num_replicas
+        self.replica_context = groups.replica
+
+    def step(self, loss: Tensor | float | None = None) -> bool:
+        """Call after each inner step. Returns whether the global weights moved."""
+        if loss is not None:
+            self._engine.note_loss(loss)
+        return bool(self._engine.step())
+
+    def finish(self) -> None:
+        """Sync the last, partial round, and leave the global weights in the model."""
+        self._engine.finish()
+
+    def global_weights(self) -> AbstractContextManager[None]:
+        """A context in which the model holds the global weights, for evaluation."""
+        return self._engine.global_weights()
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's outer state and local weights. Call it on every rank, and keep one for each."""
+        return state.to_dict(self._engine)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Continue from this rank's `state_dict()`, under the same layout."""
+        state.from_dict(self._engine, state_dict)

@@ -1,0 +1,66 @@
+"""The options of the outer loop, checked once."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from torch.optim import Optimizer
+
+from lightning_diloco.comm.buckets import check_cap
+from lightning_diloco.comm.topology import check_count
+from lightning_diloco.outer.codecs import CODECS
+from lightning_diloco.outer.optimizer import Nesterov, Rule, TorchRule
+
+OptimizerCallable = Callable[[Iterable], Optimizer]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    sync_every: int = 30
+    outer_lr: float = 0.7
+    outer_momentum: float = 0.9
+    momentum_warmup_steps: int = 1000
+    outer_optimizer: OptimizerCallable | None = None
+    outer_backend: str = "gloo"
+    outer_bucket_mb: float = 4
+    offload: bool = False
+    compression: str | None = None
+    fragments: int = 1
+    overlap_steps: int = 0
+
+    def __post_init__(self) -> None:
+        for name, minimum in [("sync_every", 1), ("fragments", 1), ("overlap_steps", 0), ("momentum_warmup_steps", 0)]:
+            check_count(name, getattr(self, name), minimum)
+        check_cap("outer_bucket_mb", self.outer_bucket_mb)
+        real = int | float
+        self._require("outer_lr", isinstance(self.outer_lr, real) and 0 < self.outer_lr < math.inf, "a number above 0")
+        in_range = isinstance(self.outer_momentum, real) and 0 <= self.outer_momentum < 1
+        self._require("outer_momentum", in_range, "at least 0 and below 1")
+        self._require("fragments", self.fragments <= self.sync_every, f"at most `sync_every` ({self.sync_every})")
+        self._require("overlap_steps", self.overlap_steps < self.sync_every, f"below `sync_every` ({self.sync_every})")
+        self._require("compression", self.compression in list(CODECS), f"one of {list(CODECS)}")
+        self._require("offload", isinstance(self.offload, bool), "True or False")
+        self._require("outer_backend", self.outer_backend in ("gloo", "nccl"), '"gloo" or "nccl"')
+        if self.overlap_steps:
+            reason = '"gloo" with `overlap_steps`, because NCCL calls from two threads can deadlock'
+            self._require("outer_backend", self.outer_backend == "gloo", reason)
+        if self.outer_optimizer is not None:
+            for name in ("outer_lr", "outer_momentum", "momentum_warmup_steps"):
+                reason = "left out when `outer_optimizer` is given, which takes its place"
+                self._require(name, getattr(self, name) == getattr(Settings, name), reason)
+            self.rule()
+
+    def rule(self) -> Rule:
+        if self.outer_optimizer is not None:
+            return TorchRule(self.outer_optimizer)
+        return Nesterov(self.outer_lr, self.outer_momentum, self.momentum_warmup_steps)
+
+    def summary(self) -> dict[str, Any]:
+        """The options that all replicas must agree on, as plain values."""
+        names = ("sync_every", "outer_backend", "outer_bucket_mb", "compression", "fragments", "overlap_steps")
+        return {**{name: getattr(self, name) for name in names}, **self.rule().options}
+
+    def _require(self, name: str, holds: bool, requirement: str) -> None:
+        if not holds:
+            raise ValueError(f"`{name}` must be {requirement}, but is {getattr(self, name)!r}.")

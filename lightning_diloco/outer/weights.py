@@ -1,0 +1,126 @@
+"""A model's global weights, by fragment."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_diloco.comm.groups import Groups
+from lightning_diloco.comm.placement import Placed, reshard
+from lightning_diloco.outer.buffers import Buffers, Values
+from lightning_diloco.outer.codecs import CODECS
+from lightning_diloco.outer.schedule import assign_fragments
+from lightning_diloco.outer.segment import Segment, outer_dtype
+from lightning_diloco.outer.settings import Settings
+
+
+class GlobalWeights:
+    """`G` for every parameter that has been trainable, and the global buffers. Frozen parameters cost nothing.
+
+    `owner` and `split` are passed on to each `Segment`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        placed: Sequence[Placed],
+        groups: Groups,
+        settings: Settings,
+        owner: tuple[int, int],
+        split: bool = True,
+    ) -> None:
+        self.model, self.placed = model, list(placed)
+        self._settings, self._owner, self._split = settings, owner, split
+        self.codec = CODECS[settings.compression]()
+        self.buffers = Buffers(model)
+        # Planned on the unsplit model, so that a replica's layout doesn't change the result.
+        sizes: dict[bool, dict[str, int]] = {True: {}, False: {}}
+        own = [(p.name, p.parameter.requires_grad, p.parameter.numel() * p.parameter.element_size()) for p in placed]
+        for stage in groups.pipeline.gather_objects(own):
+            for name, trainable, size in stage:
+                sizes[trainable][name] = size
+        self.trainable_bytes = sum(sizes[True].values())
+        self.fragment_of = assign_fragments(sizes[True], sizes[False], settings.fragments)
+        # The local shares and buffers, while the model shows the global ones.
+        self.hidden: tuple[dict[Segment, Tensor], Values] | None = None
+        self.start_over()
+
+    def start_over(self, also: Collection[str] = ()) -> None:
+        """Take the model's weights as `G`: the trainable ones, and those named in `also`."""
+        self.fragments: list[list[Segment]] = [[] for _ in range(self._settings.fragments)]
+        self._untracked = list(self.placed)
+        # Names that were trainable at some step since their fragment last left.
+        self.trained: set[str] = set()
+        self._track([item for item in self.placed if item.parameter.requires_grad or item.name in also])
+
+    @property
+    def segments(self) -> list[Segment]:
+        return [segment for fragment in self.fragments for segment in fragment]
+
+    def note_trainable(self) -> None:
+        """Call before each inner step, while a parameter that was just unfrozen is still equal in all replicas."""
+        self.trained.update(item.name for item in self.placed if item.parameter.requires_grad)
+        if unfrozen := [item for item in self._untracked if item.parameter.requires_grad]:
+            self._track(unfrozen)
+
+    def depart(self, fragment: int) -> list[str]:
+        """Get a fragment ready for its exchange, and name the parameters that take part."""
+        reshard(self.model)
+        moving = []
+        for segment in self.fragments[fragment]:
+            names = {item.name for item in segment.placed}
+            segment.resting = names - self.trained
+            moving += sorted(names & self.trained)
+            self.trained -= names
+            segment.stage()
+        return moving
+
+    def overwrite_local(self) -> None:
+        """`x = G`, for every parameter and buffer."""
+        reshard(self.model)
+        for segment in self.segments:
+            segment.write_local(segment.weights)
+        self.buffers.write_local(self.buffers.kept)
+
+    @contextmanager
+    def shown(self) -> Iterator[None]:
+        """Put `G` into the model, and the local weights back afterwards."""
+        if self.hidden is not None:
+            yield
+            return
+        reshard(self.model)
+        self.hidden = shares, buffers = {s: s.read_local() for s in self.segments}, self.buffers.read_local()
+        self.overwrite_local()
+        # Not restored after an error, which may be one rank's alone: restoring is collective.
+        yield
+        self.hidden = None
+        reshard(self.model)
+        for segment, share in shares.items():
+            segment.write_local(share)
+        self.buffers.write_local(buffers)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The `state_dict` that an unsharded model would have with `G` in it. Collective over the replica."""
+        replacements = {id(item.parameter): value for s in self.segments for item, value in s.global_parameters()}
+        kept = self.buffers.kept
+        replacements |= {id(buffer): kept[name] for name, buffer in self.model.named_buffers() if name in kept}
+        state = self.model.state_dict(keep_vars=True)
+        for key, value in state.items():
+            if isinstance(value, Tensor):
+                state[key] = replacements.get(id(value), value).detach()
+        return state
+
+    def _track(self, placed: list[Placed]) -> None:
+        alike: dict[tuple[int, tuple[int, ...], str], list[Placed]] = {}
+        # Sorted, because the stages that share a parameter list it in different orders.
+        for item in sorted(placed, key=lambda item: item.name):
+            if not torch.is_floating_point(item.parameter):
+                raise TypeError(f"Parameter {item.name} is {item.parameter.dtype}. Store it as real numbers.")
+            key = (self.fragment_of[item.name], item.holders.ranks, str(outer_dtype(item.parameter)))
+            alike.setdefault(key, []).append(item)
+        for key in sorted(alike):
+            self.fragments[key[0]].append(Segment(alike[key], self._settings, self.codec, self._owner, self._split))
+        tracked = set(placed)
+        self._untracked = [item for item in self._untracked if item not in tracked]

@@ -1,0 +1,212 @@
+"""Small models, a quiet Trainer, and the single-process reference that distributed runs are compared with."""
+
+import copy
+import os
+
+import lightning as L
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+from lightning_diloco import DiLoCoStrategy
+
+
+def make_trainer(strategy=None, **options):
+    """A Trainer over the ranks of the current job. `strategy` may be a dict of DiLoCoStrategy's options."""
+    nodes = options.get("num_nodes", 1)
+    defaults = {
+        "accelerator": "cpu",
+        "devices": int(os.environ["WORLD_SIZE"]) // nodes,
+        "logger": False,
+        "enable_checkpointing": any(
+            isinstance(c, L.pytorch.callbacks.Checkpoint) for c in options.get("callbacks", ())
+        ),
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+        "num_sanity_val_steps": 0,
+    }
+    strategy = DiLoCoStrategy(**strategy) if isinstance(strategy, dict) else strategy or "diloco"
+    return L.Trainer(strategy=strategy, **defaults | options)
+
+
+class OneWeight(L.LightningModule):
+    """The worked case: a weight at 1.0, a gradient of 1 in replica 0 and of 3 in replica 1, SGD at 0.1."""
+
+    def __init__(self, batches=100):
+        super().__init__()
+        self.weight, self.batches, self.scored = nn.Parameter(torch.ones(1)), batches, []
+
+    def slope(self):
+        return 1.0 + 2 * self.trainer.strategy.replica
+
+    def training_step(self, batch, batch_idx):
+        return self.weight.sum() * self.slope()
+
+    def validation_step(self, batch, batch_idx):
+        self.scored.append(self.weight.item())
+        self.log("weight", self.weight.sum(), batch_size=1, sync_dist=True)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    def train_dataloader(self):
+        return DataLoader(range(self.batches * self.trainer.strategy.data_shard[1]))
+
+    def val_dataloader(self):
+        return DataLoader(range(self.trainer.strategy.data_shard[1]))
+
+
+WORKED = {"sync_every": 2, "momentum_warmup_steps": 0}
+
+
+def dataset(size=96):
+    generator = torch.Generator().manual_seed(1)
+    inputs = torch.randn(size, 6, generator=generator)
+    return TensorDataset(inputs, (inputs @ torch.randn(6, 3, generator=generator)).tanh())
+
+
+class Regressor(L.LightningModule):
+    """A perceptron whose tensors all have different sizes, under AdamW and a scheduler."""
+
+    def __init__(self, seed=0, dropout=0.0, batchnorm=False, size=96, batch_size=4):
+        super().__init__()
+        self.save_hyperparameters()
+        torch.manual_seed(seed)
+        first = nn.Linear(6, 17, bias=not batchnorm)
+        norm = nn.BatchNorm1d(17) if batchnorm else nn.Identity()
+        self.net = nn.Sequential(first, norm, nn.Tanh(), nn.Dropout(dropout), nn.Linear(17, 11), nn.Tanh())
+        self.head = nn.Linear(11, 3)
+
+    def forward(self, inputs):
+        return self.head(self.net(inputs))
+
+    def loss(self, batch):
+        return nn.functional.mse_loss(self(batch[0]), batch[1])
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch)
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", self.loss(batch), sync_dist=True)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), lr=0.01, eps=1e-4)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.95)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    def train_dataloader(self):
+        return DataLoader(dataset(self.hparams.size), batch_size=self.hparams.batch_size, shuffle=True)
+
+    def val_dataloader(self):
+        return DataLoader(dataset(24), batch_size=4)
+
+
+def weights_of(model):
+    return {name: value.detach().cpu().clone() for name, value in model.state_dict().items()}
+
+
+def assert_identical(first, *others):
+    for other in others:
+        torch.testing.assert_close(other, first, rtol=0, atol=0)
+
+
+def shard_batches(model, index, count):
+    """The endless batches that Lightning's sampler gives one data shard."""
+    loader = model.train_dataloader()
+    sampler = DistributedSampler(loader.dataset, count, index)
+    for epoch in range(10**6):
+        sampler.set_epoch(epoch)
+        yield from DataLoader(loader.dataset, loader.batch_size, sampler=sampler)
+
+
+def reference(
+    model,
+    steps,
+    replicas=2,
+    data_ranks=1,
+    accumulate=1,
+    clip=None,
+    autocast=False,
+    before_step=None,
+    sync_every=30,
+    outer_lr=0.7,
+    outer_momentum=0.9,
+    momentum_warmup_steps=1000,
+    outer_optimizer=None,
+    fragments=1,
+    overlap_steps=0,
+    compression=None,
+):
+    """DiLoCo in one process, written from its definition. `model` needs `loss(batch)`. Returns the final weights.
+
+    Of the codecs only "bf16" is modelled: the others' rounding depends on how tensors fall into blocks.
+    """
+    copies = [copy.deepcopy(model) for _ in range(replicas)]
+    inner = [each.configure_optimizers() for each in copies]
+    streams = [shard_batches(model, index, replicas * data_ranks) for index in range(replicas * data_ranks)]
+    local = [dict(each.named_parameters()) for each in copies]
+    dtype = next(model.parameters()).dtype
+    G = {name: p.detach().to(torch.promote_types(p.dtype, torch.float32), copy=True) for name, p in local[0].items()}
+    velocity = {name: torch.zeros_like(value) for name, value in G.items()}
+    custom = {name: outer_optimizer([value]) for name, value in G.items()} if outer_optimizer else None
+    wire = (lambda value: value.bfloat16().to(value.dtype)) if compression == "bf16" else (lambda value: value)
+
+    members, loads = [[] for _ in range(fragments)], [0] * fragments
+    for name, p in sorted(local[0].items(), key=lambda item: (not item[1].requires_grad, -item[1].numel())):
+        members[loads.index(min(loads))].append(name)
+        loads[loads.index(min(loads))] += p.numel()
+    in_flight, applied_at = [], [0] * fragments
+
+    def launch(fragment, step):
+        updates = {}
+        for name in (name for name in members[fragment] if local[0][name].requires_grad):
+            d = sum(wire(G[name] - weights[name].detach()) for weights in local) / replicas
+            if custom:
+                before, G[name].grad = G[name].clone(), d
+                custom[name].step()
+                updates[name] = wire(before - G[name])
+                G[name].copy_(before)
+            else:
+                m = outer_momentum * (min(1, step / momentum_warmup_steps) if momentum_warmup_steps else 1)
+                velocity[name] = m * velocity[name] + d
+                updates[name] = wire(outer_lr * (d + m * velocity[name]))
+        in_flight.append((step + overlap_steps, fragment, updates))
+
+    def apply(until, step):
+        while in_flight and in_flight[0][0] <= until:
+            _, fragment, updates = in_flight.pop(0)
+            applied_at[fragment] = step
+            for name, update in updates.items():
+                G[name] -= update
+                for weights in local:
+                    weights[name].data.copy_(G[name])
+            if fragment == fragments - 1:
+                for same in zip(*(each.buffers() for each in copies), strict=True):
+                    merged = torch.stack(same).mean(0) if same[0].is_floating_point() else same[0].clone()
+                    for buffer in same:
+                        buffer.copy_(merged)
+
+    for step in range(1, steps + 1):
+        for replica, (each, optimizers) in enumerate(zip(copies, inner, strict=True)):
+            if before_step:
+                before_step(each, step)
+            each.zero_grad()
+            for stream in streams[replica * data_ranks : (replica + 1) * data_ranks] * accumulate:
+                batch = [part.to(dtype) if part.is_floating_point() else part for part in next(stream)]
+                with torch.autocast("cpu", enabled=autocast):
+                    loss = each.loss(batch)
+                (loss / (accumulate * data_ranks)).backward()
+            if clip:
+                nn.utils.clip_grad_norm_(each.parameters(), clip)
+            optimizers["optimizer"].step()
+            optimizers["lr_scheduler"]["scheduler"].step()
+        for fragment in range(fragments):
+            if (step - 1) % sync_every + 1 == (fragment + 1) * sync_every // fragments:
+                launch(fragment, step)
+        apply(step, step)
+    apply(float("inf"), steps)
+    for fragment in range(fragments):
+        if applied_at[fragment] < steps:
+            launch(fragment, steps)
+    apply(float("inf"), steps)
+    return weights_of(copies[0])
