@@ -23,6 +23,7 @@ class Flag(IntFlag):
     REQUEUE = auto()
     SAVE = auto()
     UPLOADING = auto()
+    UPLOAD_FAILED = auto()
 
 
 class OutOfStepError(RuntimeError):
