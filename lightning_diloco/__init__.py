@@ -1,13 +1,17 @@
 """DiLoCo for PyTorch Lightning. Importing the package registers the strategy name "diloco"."""
 
 from lightning_diloco import comm
+from lightning_diloco.checkpoint.weights import load_global_weights
 from lightning_diloco.outer.loop import OuterLoop
 from lightning_diloco.trainer.callback import DiLoCoCallback
+from lightning_diloco.trainer.checkpoint_callback import DiLoCoCheckpoint
 from lightning_diloco.trainer.strategy import DiLoCoStrategy
 
 __all__ = [
     "DiLoCoCallback",
+    "DiLoCoCheckpoint",
     "DiLoCoStrategy",
     "OuterLoop",
     "comm",
+    "load_global_weights",
 ]

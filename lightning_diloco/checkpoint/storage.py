@@ -46,7 +46,7 @@ class Folder:
 
     @property
     def fs(self) -> Any:
-        # fsspec keeps one instance for each process, so this survives a fork. Cached listings would hide others' writes.
+        # fsspec keeps an instance for each process, so this survives a fork. Cached listings hide others' writes.
         return fsspec.core.url_to_fs(self.root, **{**(self.storage_options or {}), "use_listings_cache": False})[0]
 
     def url(self, name: str = "") -> str:
@@ -162,7 +162,7 @@ class Folder:
         # With autocommit, an exception would commit the truncated object over the old one.
         file = self.fs.open(self.url(name), "wb", block_size=part_bytes, autocommit=False)
         try:
-            for chunk in map(memoryview, chunks):
+            for chunk in (memoryview(chunk) for chunk in chunks):
                 while len(chunk):
                     room = part_bytes - file.tell() % part_bytes
                     file.write(chunk[:room])

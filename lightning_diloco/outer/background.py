@@ -31,7 +31,7 @@ class Background:
             try:
                 if previous is not None:
                     previous.result()
-                if stream is not None:
+                if stream is not None and queued is not None:
                     torch.cuda.set_device(stream.device)
                     torch.cuda.set_stream(stream)
                     stream.wait_event(queued)

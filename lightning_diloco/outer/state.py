@@ -45,8 +45,8 @@ def export(engine: Engine, once: bool) -> tuple[dict[str, Any], list[Slice]]:
                 slices += _slices("global", segment, start, segment.weights[start:stop])
                 if fragment in pending and segment.staged is not None:
                     slices += _slices("pending", segment, start, segment.staged[start:stop])
-                for kind, position, values in _errors(bucket):
-                    slices += _slices(kind, segment, position, values)
+                for kind, position, error in _errors(bucket):
+                    slices += _slices(kind, segment, position, error)
                 for key, value in bucket.state.items():
                     if isinstance(value, Tensor) and value.dim():
                         slices += _slices(f"outer/{key}", segment, bucket.owned[0], value)
@@ -133,6 +133,14 @@ def restore(engine: Engine, values: dict[str, Any], read: Reader, outer_keys: li
         f"the state of the outer optimizer, which was {values['family']}": not keeps_optimizer,
     }
     return [what for what, lost in losses.items() if lost]
+
+
+def adopt_momentum(engine: Engine, steps: int, read: Reader) -> None:
+    """Take over only the outer momentum, from a run that has made `steps` steps."""
+    engine.steps, engine.synced_at = steps, [steps] * len(engine.synced_at)
+    for segment in engine.weights.segments:
+        for bucket in segment.buckets:
+            _restore_optimizer(segment, bucket, {}, read, ["momentum_buffer"])
 
 
 def _restore_optimizer(segment: Segment, bucket: Bucket, scalars: dict, read: Reader, keys: list[str]) -> None:

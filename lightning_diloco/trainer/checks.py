@@ -5,9 +5,11 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch import callbacks as stock
+from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
+from torch.optim import Optimizer
 from torch.utils.data import DistributedSampler
 
 from lightning_diloco.comm.groups import Groups
@@ -29,10 +31,20 @@ def check_trainer(trainer: Trainer) -> None:
         for kind, reason in _REFUSED.items():
             if isinstance(callback, kind):
                 raise ValueError(f"DiLoCo can't train with `{type(callback).__name__}`: it {reason}.")
+    if type(trainer.strategy.checkpoint_io) is not TorchCheckpointIO:
+        rank_zero_warn("DiLoCo writes checkpoints through fsspec itself, and ignores the CheckpointIO plugin.")
     if internals.validates_by_clock(trainer):
         raise ValueError(
             "DiLoCo can't use a duration as `val_check_interval`: each rank would go by its own clock. "
             "Give a number of batches, best a multiple of `sync_every`."
+        )
+
+
+def check_optimizers(optimizers: list[Optimizer]) -> None:
+    if any(hasattr(optimizer, "consolidate_state_dict") for optimizer in optimizers):
+        raise ValueError(
+            "ZeroRedundancyOptimizer would mix the replicas' weights at every step. Return a plain optimizer from "
+            "`configure_optimizers`, and pass `zero1=ZeRO1()` to DiLoCoStrategy."
         )
 
 

@@ -1,4 +1,4 @@
-"""Every use of Lightning's private attributes, each with its reason. tests/trainer/test_internals.py watches them."""
+"""Lightning's private attributes, each with the reason for using it. tests/trainer/test_internals.py watches them."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager

@@ -1,23 +1,33 @@
 """The strategy that users name."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+import os
+import signal
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Literal, TypeVar
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import StrategyRegistry
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_warn
 from typing_extensions import override
 
+from lightning_diloco.checkpoint import pickles
+from lightning_diloco.checkpoint.storage import split_url
+from lightning_diloco.checkpoint.weights import read_main
 from lightning_diloco.comm.groups import together
 from lightning_diloco.comm.placement import align, persistent_buffers
 from lightning_diloco.outer.agreement import require_same
 from lightning_diloco.outer.engine import Engine
 from lightning_diloco.outer.header import Flag
 from lightning_diloco.outer.settings import OptimizerCallable, Settings
-from lightning_diloco.trainer import checks, internals
+from lightning_diloco.trainer import checks, internals_resume, rng, signals
 from lightning_diloco.trainer.callback import DiLoCoCallback
+from lightning_diloco.trainer.folders import Folders
 from lightning_diloco.trainer.replica_strategy import ReplicaStrategy
+from lightning_diloco.trainer.resuming import Source, open_source
+from lightning_diloco.trainer.run import Run
+from lightning_diloco.trainer.saving import Saver
 from lightning_diloco.trainer.stock_callbacks import of_kind
 
 T = TypeVar("T")
@@ -42,6 +52,8 @@ class DiLoCoStrategy(ReplicaStrategy):
     """
 
     strategy_name = "diloco"
+    run: Run
+    folders: Folders
 
     def __init__(
         self,
@@ -82,8 +94,11 @@ class DiLoCoStrategy(ReplicaStrategy):
         self.patches = ExitStack()
         # The flags of the syncs that the latest batch applied.
         self.agreed = Flag.NONE
-        # During validation: the random state that training will go on from.
+        # During validation and after `fit`: the random state that training will go on from.
         self.training_rng: dict[str, Any] | None = None
+        self.saver = Saver(self)
+        # The checkpoint that is being loaded.
+        self.source: Source | None = None
 
     @property
     def replica(self) -> int:
@@ -121,15 +136,19 @@ class DiLoCoStrategy(ReplicaStrategy):
     @contextmanager
     def around_entry_point(self, trainer: Trainer) -> Iterator[None]:
         with self.patches:
+            self.patches.enter_context(internals_resume.resolving_paths(trainer, self._open_checkpoint))
             if trainer.state.fn == TrainerFn.FITTING:
-                self.engine = None
-                self.patches.enter_context(internals.without_sigterm_broadcast(trainer))
-                self.patches.callback(setattr, self, "in_epoch", False)
-            yield
+                self.engine, self.training_rng, self.agreed = None, None, Flag.NONE
+                self.saver, self.run = Saver(self), Run(self, trainer)
+            try:
+                yield
+            finally:
+                self.in_epoch, self.source = False, None
+                self.saver.abandon()
 
     @override
     def around_spawning(self, forward_signal: Callable[[int], None]) -> AbstractContextManager[object]:
-        return nullcontext()
+        return signals.handling([signal.SIGTERM, signal.SIGUSR1], forward_signal)
 
     @override
     def setup_environment(self) -> None:
@@ -141,24 +160,116 @@ class DiLoCoStrategy(ReplicaStrategy):
         if trainer.state.fn == TrainerFn.FITTING:
             together(self.groups.world, lambda: checks.check_trainer(trainer))
             require_same("Trainer options", checks.describe_trainer(trainer), self.groups.world)
+        self.folders = Folders(self)
+
+    @override
+    def process_dataloader(self, dataloader: object) -> object:
+        if self.module.trainer.state.fn == TrainerFn.FITTING:
+            signals.shield_workers(dataloader)
+        return dataloader
 
     @override
     def prepare_weights(self, trainer: Trainer) -> None:
+        if (source := self.source) is not None:
+            together(self.groups.world, lambda: source.load_weights(self.module.strict_loading))
         align(self.placed, list(persistent_buffers(self.module).values()), self.groups)
+        if trainer.state.fn == TrainerFn.FITTING:
+            self.run.requires_grad_at_setup = {item.name: item.parameter.requires_grad for item in self.placed}
+
+    def start_engine(self) -> Engine:
+        checks.check_optimizers(self.optimizers)
+        source, build = self.source, self.exchange.build_engine if self.exchange else Engine
+        if source is not None:
+            source.load_requires_grad()
+        self.engine = engine = build(self.module, self.optimizers, self.placed, self.groups, self.settings)
+        self.patches.callback(engine.close)
+        if source is not None:
+            together(self.groups.world, lambda: source.load_engine(engine))
+        return engine
 
     @override
     def on_train_start(self) -> None:
-        build = self.exchange.build_engine if self.exchange else Engine
-        self.engine = build(self.module, self.optimizers, self.placed, self.groups, self.settings)
-        self.patches.callback(self.engine.close)
-        of_kind(self.module.trainer, DiLoCoCallback)[0].begin(self, self.engine)
+        engine = self.start_engine()
+        of_kind(self.module.trainer, DiLoCoCallback)[0].begin(self, engine)
+        self.run.begin(engine, self.source)
+        self.source = None
+
+    @override
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        super().on_train_batch_start(batch, batch_idx)
+        self.run.steps_at_batch_start = self.engine.steps if self.engine else -1
 
     def own_flags(self) -> Flag:
         """What this rank asks of the others at the next sync."""
-        return Flag.NONE
+        return self.run.own_flags()
 
     def after_batch(self) -> None:
         """Act on the agreed flags, once all of a batch's hooks have run."""
+        assert self.engine is not None
+        self.run.after_batch(self.engine, self.agreed)
+
+    def save_last(self) -> str:
+        """Commit a last.ckpt now, and return its URL."""
+        return self.run.save_last()
+
+    @override
+    def on_train_end(self) -> None:
+        self.saver.wait()
+        self.training_rng = rng.capture(self.root_device)
+
+    @override
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        self.meet("a save")
+        if self.engine is None or self.engine.finished or self.is_sharded:
+            return super().lightning_module_state_dict()
+        return self.engine.weights.state_dict()
+
+    @override
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        if self._groups is not None:
+            self.saver.save(checkpoint, os.fspath(filepath), storage_options)
+            return
+        if self.spawns:
+            rank_zero_warn(
+                "The ranks were spawned and have exited, so this checkpoint holds only the weights that they handed "
+                "back. To resume a run, save inside `fit` with DiLoCoCheckpoint."
+            )
+        folder, name = split_url(filepath, storage_options)
+        folder.write(name, pickles.dumps(checkpoint))
+
+    @override
+    def remove_checkpoint(self, filepath: Any) -> None:
+        self.saver.remove(os.fspath(filepath))
+
+    def _open_checkpoint(self, path: str | None, weights_only: bool | None) -> str | None:
+        found = self.folders.resolve(path)
+        if found is None:
+            return None
+        self.engine = None
+
+        def read() -> None:
+            self.source = open_source(self, found, trusted=weights_only is False)
+
+        together(self.groups.world, read)
+        self.saver.resumed_url, self.saver.resumed = found.url, found.manifest
+        return found.url
+
+    @override
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        if self.source is not None and self.source.url == checkpoint_path:
+            return self.source.checkpoint
+        return read_main(*self.saver.folder(os.fspath(checkpoint_path)), trusted=weights_only is False)
+
+    @override
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        # A source waits for `prepare_weights`, when the parameters have their place and dtype.
+        if self.source is None:
+            super().load_model_state_dict(checkpoint, strict)
+
+    @override
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        assert self.source is not None
+        together(self.groups.world, self.source.load_optimizers)
 
     def meet(self, occasion: str) -> None:
         """During training, make sure that all ranks are here before they enter a collective of the world."""
@@ -187,7 +298,12 @@ class DiLoCoStrategy(ReplicaStrategy):
         return False not in votes if all else True in votes
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"engine": None, "patches": ExitStack()}
+        state = super().__getstate__() | {"engine": None, "patches": ExitStack(), "saver": None}
+        return {name: value for name, value in state.items() if name not in ("run", "folders")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.saver = Saver(self)
 
 
 StrategyRegistry.register("diloco", DiLoCoStrategy, description="DiLoCo: local steps, rare syncs", override=True)

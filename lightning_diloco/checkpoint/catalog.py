@@ -1,0 +1,165 @@
+"""The saves in a folder: how one is committed, found, verified and cleared away. See docs/checkpoints.md."""
+
+import json
+import re
+import uuid
+import zipfile
+from collections.abc import Collection, Iterator
+from dataclasses import asdict, dataclass, field
+from typing import IO, Any
+
+from lightning_diloco.checkpoint.parts import part_name
+from lightning_diloco.checkpoint.storage import Folder, checksum
+
+VERSION = 1
+# The key of {"version", "side"} in a .ckpt.
+KEY = "diloco"
+# Hidden and free of digits, because Lightning takes the digits in a folder's names for version numbers.
+SIDES = ".diloco"
+MAIN, MANIFEST = "checkpoint.ckpt", "manifest.json"
+UNREADABLE = "unreadable"
+_SIDE = re.compile(r"\d{8}-[0-9a-f]{8}")
+
+
+class DamagedError(OSError):
+    """A file of a save is missing or has changed."""
+
+
+def check_version(version: object, url: str) -> None:
+    if not isinstance(version, int) or version > VERSION:
+        raise ValueError(
+            f"{url} has format version {version}, and this release reads up to {VERSION}. Upgrade lightning-diloco."
+        )
+
+
+@dataclass
+class Manifest:
+    """Written when all parts are confirmed, just before the .ckpt files that commit the save."""
+
+    side: str
+    step: int
+    round: int
+    # False for a save of the weights alone.
+    resumable: bool
+    topology: dict[str, int]
+    settings: dict[str, Any]
+    names: list[str]
+    # The latest earlier save of another step, which is kept to fall back on.
+    previous: str | None = None
+    slurm_job: str | None = None
+    files: dict[str, str] = field(default_factory=dict)
+    version: int = VERSION
+
+
+class Catalog:
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        self._pointers: dict[tuple[str, str], str | None] = {}
+
+    def side(self, side: str) -> Folder:
+        return self.folder.child(f"{SIDES}/{side}")
+
+    def sides(self) -> list[str]:
+        """Oldest first. A name starts with its sequence number."""
+        return sorted(name for name in self.folder.entries(SIDES) if _SIDE.fullmatch(name))
+
+    def new_side(self) -> str:
+        sequence = max((int(side[:8]) for side in self.sides()), default=0) + 1
+        return f"{sequence:08d}-{uuid.uuid4().hex[:8]}"
+
+    def pointer(self, name: str) -> str | None:
+        """The side folder that a file names, None for an ordinary checkpoint, or UNREADABLE. Unpickles nothing."""
+
+        def find(file: IO[bytes]) -> str | None:
+            try:
+                with zipfile.ZipFile(file) as archive:
+                    pickled = archive.read(next(item for item in archive.namelist() if item.endswith("/data.pkl")))
+            except (zipfile.BadZipFile, StopIteration, EOFError, ValueError, NotImplementedError):
+                return UNREADABLE
+            sides = re.findall(f"{re.escape(SIDES)}/({_SIDE.pattern})".encode(), pickled)
+            return sides[-1].decode() if sides else None
+
+        return self.folder.read_with(name, find)
+
+    def pointers(self, also: Collection[str] = ()) -> dict[str, str | None]:
+        """`pointer` for each .ckpt, and for the files in `also` that exist."""
+        found = {}
+        for name, entry in self.folder.entries().items():
+            if entry["type"] != "directory" and (name.endswith(".ckpt") or name in also):
+                # Only an ETag proves that a file is unchanged, and only remote reads are worth saving.
+                key = (name, entry.get("ETag") or uuid.uuid4().hex)
+                try:
+                    found[key] = self._pointers[key] if key in self._pointers else self.pointer(name)
+                except FileNotFoundError:
+                    continue  # a link whose target was rotated away
+        self._pointers = {key: side for key, side in found.items() if side != UNREADABLE}
+        return {name: side for (name, _), side in found.items()}
+
+    def manifest(self, side: str) -> Manifest:
+        url = self.side(side).url(MANIFEST)
+        try:
+            stored = json.loads(self.side(side).read(MANIFEST))
+            version, expected = stored["version"], stored.pop("checksum")
+        except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+            raise DamagedError(f"{url} is missing or damaged") from error
+        check_version(version, url)
+        if _json_checksum(stored) != expected:
+            raise DamagedError(f"{url} does not match its checksum")
+        return Manifest(**stored)
+
+    def manifests(self, sides: Collection[str]) -> Iterator[Manifest]:
+        """Those that are sound."""
+        for side in sides:
+            try:
+                yield self.manifest(side)
+            except DamagedError:
+                continue
+
+    def verify(self, manifest: Manifest, share: tuple[int, int] = (0, 1)) -> None:
+        """Check the `share[0]`-th of every `share[1]` files, so that ranks can divide the work."""
+        side = self.side(manifest.side)
+        by_size = sorted(manifest.files.items(), key=lambda item: -int(item[1].partition(":")[0]))
+        for name, expected in by_size[share[0] :: share[1]]:
+            try:
+                found = side.checksum(name)
+            except FileNotFoundError as error:
+                raise DamagedError(f"{side.url(name)} is missing") from error
+            if found != expected:
+                raise DamagedError(f"{side.url(name)} does not match its checksum")
+
+    def confirmed_parts(self, manifest: Manifest) -> bool:
+        """Whether every rank's part is whole. If so, their checksums are entered in the manifest."""
+        side, ranks = self.side(manifest.side), range(manifest.topology["world_size"])
+        if not {part_name(rank, "json") for rank in ranks} <= side.entries().keys():
+            return False
+        for rank in ranks:
+            index = side.read(part_name(rank, "json"))
+            manifest.files[part_name(rank, "json")] = checksum([index])
+            manifest.files[part_name(rank, "bin")] = json.loads(index)["checksum"]
+        return True
+
+    def commit(self, manifest: Manifest) -> None:
+        stored = asdict(manifest)
+        self.side(manifest.side).write(MANIFEST, json.dumps(stored | {"checksum": _json_checksum(stored)}).encode())
+        for name in manifest.names:
+            self.folder.copy(f"{SIDES}/{manifest.side}/{MAIN}", name)
+
+    def clear_before(self, newest: str, keep: Collection[str | None]) -> None:
+        """Remove the side folders older than `newest` that no file names, and what crashed saves left."""
+        named = set(self.pointers().values())
+        doomed = {side for side in self.sides() if side < newest and side not in named and side not in keep}
+        # A file with another suffix names its side folder too, and so may one that can't be read just now.
+        for manifest in list(self.manifests(doomed)):
+            pointers = self.pointers(also=manifest.names)
+            if any(pointers.get(name) in (manifest.side, UNREADABLE) for name in manifest.names):
+                doomed.remove(manifest.side)
+        for side in doomed:
+            self.folder.remove(f"{SIDES}/{side}", recursive=True)
+        self.folder.child(SIDES).abort_uploads(lambda key: key[: len(newest)] < newest)
+        for name in self.folder.entries():
+            if re.fullmatch(r"\..+\.[0-9a-f]{8}\.(draft|probe)", name):
+                self.folder.remove(name)
+
+
+def _json_checksum(value: object) -> str:
+    return checksum([json.dumps(value, sort_keys=True).encode()])

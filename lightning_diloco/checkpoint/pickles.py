@@ -1,0 +1,55 @@
+"""`torch.save` and `torch.load`, restricted so that reading a file never runs code from it."""
+
+import argparse
+import collections
+import datetime
+import io
+import pathlib
+import pickle
+from typing import Any
+
+import numpy as np
+import torch
+from torch import serialization
+
+# Inert types that hyperparameters and loader states often hold, beyond those that torch admits.
+_INERT: list[Any] = [
+    argparse.Namespace,
+    collections.deque,
+    datetime.timedelta,
+    pathlib.PosixPath,
+    np.ndarray,
+    np.dtype,
+    np.zeros(0).__reduce__()[0],
+    np.float64(0).__reduce__()[0],
+    *{type(np.dtype(code)) for code in "?bhilqBHILQefd"},
+]
+
+
+def dumps(value: object) -> memoryview:
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
+    return buffer.getbuffer()
+
+
+def _admitted() -> Any:
+    return serialization.safe_globals([kind for kind in _INERT if kind not in serialization.get_safe_globals()])
+
+
+def refused_types(data: bytes | memoryview) -> list[str]:
+    """What `loads` would refuse in `data`."""
+    with _admitted():
+        return serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data))
+
+
+def loads(data: bytes, url: str, trusted: bool = False) -> Any:
+    try:
+        with _admitted():
+            return torch.load(io.BytesIO(data), map_location="cpu", weights_only=not trusted)
+    except Exception as error:
+        if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
+            raise ValueError(
+                f"{url} holds objects whose loading could run code, so it was not loaded. If you trust the file, admit "
+                f"their classes with `torch.serialization.add_safe_globals`, or pass `weights_only=False`.\n{error}"
+            ) from error
+        raise ValueError(f"{url} is damaged, or is no checkpoint: {error}") from error

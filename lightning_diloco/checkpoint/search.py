@@ -1,0 +1,119 @@
+"""Finds what to resume from, and falls back when it is damaged."""
+
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+from lightning_diloco.checkpoint import legacy, pickles
+from lightning_diloco.checkpoint.catalog import KEY, MAIN, UNREADABLE, Catalog, DamagedError, Manifest, check_version
+from lightning_diloco.checkpoint.storage import Folder
+from lightning_diloco.comm.context import Context
+from lightning_diloco.comm.groups import together
+
+
+@dataclass
+class Candidate:
+    """A save (`side`), an ordinary checkpoint (only `name`), or a hand-written script's run (neither)."""
+
+    folder: Folder
+    name: str | None = None
+    side: str | None = None
+    manifest: Manifest | None = None
+
+    @property
+    def url(self) -> str:
+        if self.name is None and self.side is not None:
+            return Catalog(self.folder).side(self.side).url(MAIN)
+        return self.folder.url(self.name or "")
+
+
+def newest_first(folders: Sequence[Folder]) -> list[Candidate]:
+    """Everything in the folders that a run could continue from. Empty only if they truly hold nothing."""
+    found = [candidates for folder in folders if (candidates := _in_folder(folder))]
+    # Sequence numbers order one folder's saves. Between folders only the step can.
+    found.sort(key=lambda candidates: -next((c.manifest.step for c in candidates if c.manifest), 0))
+    return [candidate for candidates in found for candidate in candidates]
+
+
+def _in_folder(folder: Folder) -> list[Candidate]:
+    catalog = Catalog(folder)
+    pointers = catalog.pointers()
+    if saves := _saves(catalog, pointers):
+        return saves
+    if ordinary := [name for name, side in pointers.items() if side in (None, UNREADABLE)]:
+        newest = max(ordinary, key=lambda name: (name.startswith("last"), folder.fs.modified(folder.url(name))))
+        return [Candidate(folder, newest)]
+    return [Candidate(nodes)] if (nodes := legacy.find(folder)) else []
+
+
+def starting_at(folder: Folder, name: str) -> list[Candidate]:
+    """The checkpoint at a path, followed by the save before it."""
+    if name == legacy.FILE and (nodes := legacy.find_above(folder)):
+        return [Candidate(nodes)]
+    if not name.endswith(".ckpt") and (nodes := legacy.find(folder.child(name))):
+        return [Candidate(nodes)]
+    catalog = Catalog(folder)
+    return _saves(catalog, {name: catalog.pointer(name)}) or [Candidate(folder, name)]
+
+
+def _saves(catalog: Catalog, pointers: dict[str, str | None]) -> list[Candidate]:
+    # Of several names for one save, last.ckpt wins: rotation spares the file that a run resumed from.
+    names = {side: name for name, side in sorted(pointers.items(), key=lambda item: item[0].startswith("last")) if side}
+    if names.pop(UNREADABLE, None):
+        # Such a file no longer tells its save, but the newest save that was committed under its name does.
+        sound = list(catalog.manifests(catalog.sides()))
+        owners = {name: m.side for m in sound for name in m.names if pointers.get(name) == UNREADABLE}
+        names |= {side: name for name, side in owners.items()}
+    manifests = {manifest.side: manifest for manifest in catalog.manifests(names)}
+    earlier = {manifest.previous for manifest in manifests.values() if manifest.previous}
+    if damaged := names.keys() - manifests.keys():
+        earlier |= {side for side in catalog.sides() if side < max(damaged)}
+    manifests |= {manifest.side: manifest for manifest in catalog.manifests(earlier)}
+    sides = sorted(names.keys() | manifests.keys(), reverse=True)
+    saves = [Candidate(catalog.folder, names.get(side), side, manifests.get(side)) for side in sides]
+    return [save for save in saves if save.manifest is None or save.manifest.resumable or len(pointers) == 1]
+
+
+def first_sound(candidates: Sequence[Candidate], world: Context) -> Candidate:
+    """The first candidate whose files all match their checksums. The ranks share the reading."""
+    problems: list[str] = []
+    for candidate in candidates:
+        found = together(world, partial(_problem, candidate, world)) if candidate.side else []
+        if problem := next((problem for problem in found if problem), None):
+            problems.append(f"{candidate.url} can't be used: {problem}.")
+            continue
+        if problems:
+            warnings.warn(f"{' '.join(problems)} Falling back to {candidate.url}.", stacklevel=1)
+        if candidate.manifest and candidate.name and together(world, partial(_is_altered, candidate, world))[-1]:
+            warnings.warn(
+                f"{candidate.url} is damaged or was edited: it does not match its checksum. "
+                "Resuming from the intact copy in its side folder.",
+                stacklevel=1,
+            )
+        return candidate
+    raise DamagedError(
+        f"{' '.join(problems)} There is no earlier checkpoint to fall back on. Restore the file, or start a new run "
+        "from the weights that `lightning_diloco.load_global_weights` can still read."
+    )
+
+
+def _problem(candidate: Candidate, world: Context) -> str | None:
+    catalog = Catalog(candidate.folder)
+    try:
+        catalog.verify(candidate.manifest or catalog.manifest(str(candidate.side)), (world.rank, world.size))
+    except DamagedError as error:
+        return str(error)
+    return None
+
+
+def _is_altered(candidate: Candidate, world: Context) -> bool:
+    assert candidate.manifest and candidate.name
+    if world.rank < world.size - 1 or candidate.folder.checksum(candidate.name) == candidate.manifest.files[MAIN]:
+        return False
+    version = candidate.manifest.version
+    with suppress(ValueError, KeyError, TypeError):
+        version = pickles.loads(candidate.folder.read(candidate.name), candidate.url)[KEY]["version"]
+    check_version(version, candidate.url)
+    return True

@@ -1,0 +1,156 @@
+"""A ModelCheckpoint that saves in the background."""
+
+import os
+import time
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_warn
+from typing_extensions import override
+
+from lightning_diloco.comm.groups import together
+from lightning_diloco.comm.topology import check_count
+from lightning_diloco.trainer import internals_resume
+from lightning_diloco.trainer.saving import Request
+
+DEFAULT_INTERVAL = timedelta(minutes=10)
+
+
+class DiLoCoCheckpoint(internals_resume.CheckpointBase):
+    """Keeps `last.ckpt`, and uploads while training goes on. Takes ModelCheckpoint's options too.
+
+    Without a trigger it saves at the first sync after each 10 minutes. It always saves when training ends.
+
+    Args:
+        dirpath: A folder that all ranks see, or a URL such as "s3://bucket/run". Default: "checkpoints" in the
+            Trainer's `default_root_dir`, which unlike a logger's folder stays the same when a job is run again.
+        every_n_rounds: Save after this many rounds.
+        storage_options: Passed to fsspec, for example `{"endpoint_url": ...}`.
+        train_time_interval: Save at the first sync after this much time.
+    """
+
+    def __init__(
+        self,
+        dirpath: str | os.PathLike | None = None,
+        *,
+        every_n_rounds: int | None = None,
+        storage_options: dict[str, Any] | None = None,
+        train_time_interval: timedelta | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if every_n_rounds is not None:
+            check_count("every_n_rounds", every_n_rounds)
+        if kwargs.get("save_weights_only") or kwargs.get("save_last") not in (None, True):
+            raise ValueError(
+                "DiLoCoCheckpoint always keeps a last.ckpt that a run can resume from. "
+                "For `save_weights_only`, or another `save_last`, add a ModelCheckpoint beside it."
+            )
+        parents_trigger = kwargs.get("every_n_train_steps") or kwargs.get("every_n_epochs")
+        if sum(trigger is not None for trigger in (every_n_rounds, train_time_interval, parents_trigger or None)) > 1:
+            raise ValueError(
+                "Give at most one of `every_n_rounds`, `train_time_interval`, `every_n_train_steps` and "
+                "`every_n_epochs`. For several triggers, add a callback for each."
+            )
+        kwargs.update(save_last=True, every_n_epochs=kwargs.get("every_n_epochs") or 0)
+        super().__init__(dirpath=None if dirpath is None else os.fspath(dirpath), **kwargs)
+        self.every_n_rounds, self.storage_options = every_n_rounds, storage_options
+        self.interval = train_time_interval
+        if not parents_trigger and every_n_rounds is None and train_time_interval is None:
+            self.interval = DEFAULT_INTERVAL
+        self._uses_parents_trigger = bool(parents_trigger)
+        self.queued_saves, self.queued_removals = [], []
+
+    @property
+    @override
+    def state_key(self) -> str:
+        return f"{super().state_key}, rounds={self.every_n_rounds}"
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        # Not the parent's, which lists the folder without the storage options. The strategy checks it instead.
+        if not hasattr(trainer.strategy, "saver"):
+            raise ValueError('DiLoCoCheckpoint needs `strategy="diloco"`. Set that, or use ModelCheckpoint.')
+
+    @override
+    def file_exists(self, filepath: Any, trainer: Trainer) -> bool:
+        strategy: Any = trainer.strategy
+        strategy.meet("a save")
+        strategy.saver.wait()
+        folder, name = strategy.saver.folder(os.fspath(filepath), self.storage_options)
+        return together(strategy.groups.world, lambda: trainer.is_global_zero and name in folder.entries())[0]
+
+    def begin(self, steps: int) -> None:
+        """Called by the strategy when training starts, with the steps that the outer loop has counted so far."""
+        self._steps_checked, self._saved_at = steps, time.monotonic()
+        self._saved_end_of: int | None = None
+
+    def is_due(self) -> bool:
+        return self.interval is not None and time.monotonic() - self._saved_at >= self.interval.total_seconds()
+
+    def after_batch(self, trainer: Trainer, timed_save: bool) -> None:
+        """Called by the strategy, because a save must include what the module's `on_train_batch_end` does."""
+        engine = trainer.strategy.engine  # type: ignore[attr-defined]
+        period = (self.every_n_rounds or 0) * engine.settings.sync_every
+        if timed_save or (period and engine.steps // period > self._steps_checked // period):
+            self._queue(trainer, ranked=self._is_monitor_fresh(trainer, or_counter=True))
+        self._steps_checked = engine.steps
+
+    @override
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_validation_end(trainer, pl_module)
+        self._rank_if_scored(trainer)
+
+    @override
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_epoch_end(trainer, pl_module)
+        self._rank_if_scored(trainer)
+
+    def _rank_if_scored(self, trainer: Trainer) -> None:
+        """A score must be filed with the weights that earned it, not with those of the next periodic save."""
+        is_training = trainer.state.fn == "fit" and not trainer.sanity_checking
+        if is_training and not self._uses_parents_trigger and self._is_monitor_fresh(trainer, or_counter=False):
+            self._queue(trainer, ranked=True)
+        self.flush(trainer)
+
+    def _is_monitor_fresh(self, trainer: Trainer, or_counter: bool) -> bool:
+        if self.monitor is None or self.monitor in ("step", "epoch") or self.monitor.startswith("diloco/"):
+            return or_counter
+        return self.monitor in internals_resume.fresh_metrics(trainer)
+
+    @override
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._saved_end_of != trainer.global_step:
+            self._queue(trainer, ranked=self.monitor is None)
+        self.flush(trainer)
+        if self.monitor is not None and self.save_top_k != 0 and not self.best_k_models and not trainer.fast_dev_run:
+            rank_zero_warn(f"DiLoCoCheckpoint kept no best model, because {self.monitor!r} was never logged.")
+
+    @override
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.queued_saves, self.queued_removals = [], []
+        super().on_exception(trainer, pl_module, exception)
+        self.flush(trainer, in_background=False)
+
+    def _queue(self, trainer: Trainer, ranked: bool) -> None:
+        if not trainer.fast_dev_run:
+            self.queue(trainer, ranked)
+
+    def flush(self, trainer: Trainer, in_background: bool = True) -> None:
+        """Save what is queued, with one snapshot for all the files of a folder."""
+        strategy: Any = trainer.strategy
+        saves, removals = list(dict.fromkeys(self.queued_saves)), self.queued_removals
+        self.queued_saves, self.queued_removals = [], []
+        folders = list(dict.fromkeys(os.path.dirname(url) for url in saves))
+        for folder in folders:
+            request = Request(
+                saves=[url for url in saves if os.path.dirname(url) == folder],
+                removals=[url for url in removals if url not in saves and folder == folders[-1]],
+                in_background=in_background,
+                on_commit=partial(internals_resume.announce_save, trainer, self),
+            )
+            with strategy.saver.serving(request):
+                trainer.save_checkpoint(request.saves[0], weights_only=False, storage_options=self.storage_options)
+            self._saved_at = time.monotonic()
+            self._saved_end_of = trainer.global_step if strategy.engine and strategy.engine.finished else None

@@ -1,0 +1,94 @@
+"""Which folders a Trainer's checkpoints go to, and which checkpoint a `ckpt_path` means."""
+
+import os
+from typing import TYPE_CHECKING
+
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+
+from lightning_diloco.checkpoint import search
+from lightning_diloco.checkpoint.search import Candidate
+from lightning_diloco.checkpoint.storage import Folder
+from lightning_diloco.comm.groups import together
+from lightning_diloco.trainer import slurm
+from lightning_diloco.trainer.checkpoint_callback import DiLoCoCheckpoint
+from lightning_diloco.trainer.stock_callbacks import of_kind
+
+if TYPE_CHECKING:
+    from lightning_diloco.trainer.strategy import DiLoCoStrategy
+
+
+class Folders:
+    """Built before the callbacks' `setup`, which would meet a bad bucket on one rank only."""
+
+    def __init__(self, strategy: "DiLoCoStrategy") -> None:
+        self._strategy, self._trainer = strategy, strategy.module.trainer
+        self._fitting = self._trainer.state.fn == TrainerFn.FITTING
+        self._default = self._for_replica(os.path.join(self._trainer.default_root_dir, "checkpoints"))
+        for callback in of_kind(self._trainer, DiLoCoCheckpoint):
+            callback.dirpath = callback.dirpath or self._default
+        # A folder that Lightning picks carries the logger's version, so the next run would not look there.
+        self._chosen = [callback for callback in of_kind(self._trainer, ModelCheckpoint) if callback.dirpath]
+        self._open(self._chosen)
+        for callback in self._chosen:
+            if self._fitting and not isinstance(callback, DiLoCoCheckpoint) and not self._folder(callback).is_local:
+                rank_zero_warn(
+                    f"A stock ModelCheckpoint points at the remote folder {callback.dirpath}. Lightning itself can't "
+                    'find "last" there, and every upload stalls training. Use DiLoCoCheckpoint instead.'
+                )
+
+    def _for_replica(self, dirpath: str) -> str:
+        own = f"replica-{self._strategy.replica}"
+        return dirpath if not self._strategy.exchange or dirpath.endswith(own) else f"{dirpath.rstrip('/')}/{own}"
+
+    def _folder(self, callback: ModelCheckpoint) -> Folder:
+        return Folder(str(callback.dirpath), getattr(callback, "storage_options", None))
+
+    def _open(self, callbacks: list[ModelCheckpoint]) -> None:
+        for callback in callbacks:
+            callback.dirpath = self._strategy.broadcast(self._for_replica(str(callback.dirpath)))
+            if self._fitting and not self._trainer.fast_dev_run:
+                place = self._strategy.saver.place(self._folder(callback))
+                if isinstance(callback, DiLoCoCheckpoint) and not place.is_shared:
+                    raise ValueError(
+                        f"The ranks don't all see the same files in {callback.dirpath}, and each must write its own "
+                        "part of a checkpoint there. Give DiLoCoCheckpoint a shared folder or an s3:// URL."
+                    )
+
+    def for_last(self) -> Folder:
+        """Where a pre-emption saves."""
+        return self._folder(self._chosen[0]) if self._chosen else Folder(self._default)
+
+    def resolve(self, path: str | None) -> Candidate | None:
+        """The same answer on every rank, verified. None only if there is nothing to load."""
+        callbacks = of_kind(self._trainer, ModelCheckpoint)
+        self._open(callbacks)
+        folders = list({folder.root: folder for folder in [*map(self._folder, callbacks), self.for_last()]}.values())
+        world = self._strategy.groups.world
+        candidates = together(world, lambda: self._candidates(path, folders) if world.rank == 0 else [])[0]
+        if not candidates and path == "last":
+            places = ", ".join(folder.url() for folder in folders)
+            if not self._fitting:
+                raise FileNotFoundError(f'`ckpt_path="last"`, but there is no checkpoint in {places}.')
+            rank_zero_info(f"DiLoCo: there is no checkpoint in {places} yet, so this is a new run.")
+        return search.first_sound(candidates, world) if candidates else None
+
+    def _candidates(self, path: str | None, folders: list[Folder]) -> list[Candidate]:
+        if path == "last":
+            return search.newest_first(folders)
+        if self._fitting and slurm.was_requeued():
+            # A requeued job goes on from its own saves, whatever it was first started from.
+            saves = search.newest_first(folders)
+            if any(save.manifest and save.manifest.slurm_job == slurm.job_id() for save in saves):
+                return saves
+        if path is None:
+            return []
+        is_link = os.path.islink(path)
+        folder, name = self._strategy.saver.folder(os.path.realpath(path) if is_link else path.rstrip("/"))
+        folder = next((known for known in folders if known.root == folder.root), folder)
+        candidates = search.starting_at(folder, name)
+        if self._fitting or candidates[0].side is None:
+            return candidates
+        # Evaluation gets the weights that were asked for or an error, and an unsharded model's need no side folder.
+        return candidates[:1] if candidates[0].manifest else [Candidate(folder, name)]

@@ -1,0 +1,74 @@
+"""Turns pre-emption signals into flags, and keeps them from killing loader workers."""
+
+import copy
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from multiprocessing import context
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+_SHIELDED = {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
+
+
+@contextmanager
+def handling(signals: Iterable[int], note: Callable[[int], None]) -> Iterator[None]:
+    """Call `note` for these signals, and then any handler that the user had installed."""
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    before: dict[int, Any] = {number: signal.getsignal(number) for number in signals if in_main_thread}
+
+    def handle(number: int, frame: Any) -> None:
+        note(number)
+        if callable(before[number]):
+            before[number](number, frame)
+
+    for number in before:
+        signal.signal(number, handle)
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+class _Shielded(multiprocessing.process.BaseProcess):
+    """A worker that only its parent can terminate. Schedulers signal every process of a job."""
+
+    def start(self) -> None:
+        # The child inherits the mask, so it is safe from its first instruction.
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, _SHIELDED)
+        try:
+            super().start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    def run(self) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, _SHIELDED)
+        threading.Thread(target=self._obey_parent, daemon=True).start()
+        super().run()
+
+    def _obey_parent(self) -> None:
+        parent: Any = multiprocessing.parent_process()
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent.pid:
+            continue
+        os._exit(0)
+
+
+class _Fork(_Shielded, context.ForkProcess): ...
+
+
+class _Spawn(_Shielded, context.SpawnProcess): ...
+
+
+class _ForkServer(_Shielded, context.ForkServerProcess): ...
+
+
+def shield_workers(loader: object) -> None:
+    if isinstance(loader, DataLoader) and loader.num_workers > 0 and hasattr(signal, "sigwaitinfo"):
+        shielded: Any = copy.copy(loader.multiprocessing_context or multiprocessing.get_context())
+        shielded.Process = {"fork": _Fork, "spawn": _Spawn, "forkserver": _ForkServer}[shielded.get_start_method()]
+        loader.multiprocessing_context = shielded

@@ -1,0 +1,83 @@
+"""What one rank puts into a save."""
+
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from lightning_diloco.checkpoint import optimizers
+from lightning_diloco.checkpoint.parts import Piece, box_of
+from lightning_diloco.checkpoint.weights import describe_shards
+from lightning_diloco.comm.placement import Slice, local, reshard
+from lightning_diloco.outer import state
+from lightning_diloco.trainer import internals_resume, rng
+
+if TYPE_CHECKING:
+    from lightning_diloco.trainer.strategy import DiLoCoStrategy
+
+# Entries of Lightning's checkpoint that are the same on all ranks, or that go into pieces.
+_NOT_PER_RANK = ("state_dict", "current_model_state", "optimizer_states", "hyper_parameters", "hparams_type")
+
+
+def take_part(
+    strategy: "DiLoCoStrategy", checkpoint: dict[str, Any], resumable: bool
+) -> tuple[dict[str, Any], list[tuple[Piece, Tensor]]]:
+    """Plain values, and views of live tensors. Collective."""
+    engine, position = strategy.engine, strategy.groups.position
+    reshard(strategy.module)
+    internals_resume.take_loader_states(checkpoint)
+    values: dict[str, Any] = {}
+    shared: list[Slice] = []
+    own: list[Slice] = []
+    # After `fit` the module holds the weights to save, and they may have been changed since.
+    if engine is not None and (resumable or not engine.finished):
+        values["outer"], slices = state.export(engine, once=True)
+        shared = [
+            part for part in slices if part.kind not in state.PER_REPLICA and (resumable or part.kind == "global")
+        ]
+        own = [part for part in slices if part.kind in state.PER_REPLICA and resumable]
+    if resumable:
+        values["trainer"] = {key: value for key, value in checkpoint.items() if key not in _NOT_PER_RANK}
+        values["progress"] = _progress(strategy)
+        values["optimizers"] = []
+        for index, (optimizer, saved) in enumerate(
+            zip(strategy.optimizers, checkpoint["optimizer_states"], strict=True)
+        ):
+            plain, slices = optimizers.export(optimizer, saved, strategy.placed)
+            values["optimizers"].append(plain)
+            own += [part._replace(kind=f"inner/{index}/{part.kind}") for part in slices]
+    if strategy.is_sharded and position.replica == 0:
+        outer = values.get("outer", {"by_name": {"tracked": {}, "global_buffers": {}}})["by_name"]
+        whole = strategy.module.state_dict(keep_vars=True)
+        kept = {name: value for name, value in outer["global_buffers"].items() if name in whole}
+        values["shards"] = describe_shards(whole | kept, strategy.placed)
+        untracked = [item for item in strategy.placed if item.name not in outer["tracked"] and item.holders.rank == 0]
+        shared += [Slice("global", item, 0, local(item.parameter).reshape(-1)) for item in untracked]
+    pieces = [_piece(part, None) for part in shared] + [_piece(part, position.replica) for part in own]
+    return values, [(piece, tensor) for piece, tensor in pieces if piece.count]
+
+
+def _piece(part: Slice, replica: int | None) -> tuple[Piece, Tensor]:
+    parameter, dtype = part.placed.parameter, str(part.values.dtype).removeprefix("torch.")
+    shape, box = tuple(parameter.shape), box_of(parameter)
+    return Piece(part.kind, replica, part.placed.name, dtype, shape, box, part.start, len(part.values)), part.values
+
+
+def _progress(strategy: "DiLoCoStrategy") -> dict[str, Any]:
+    """What Lightning's own checkpoint lacks for an exact continuation."""
+    trainer, run = strategy.module.trainer, strategy.run
+    batch_is_open = run.is_after_batch or internals_resume.batch_is_ending(trainer)
+    with_gradients = [item for item in strategy.placed if item.parameter.grad is not None and run.is_accumulating()]
+    return {
+        "phase": "validation" if trainer.validating else "batch" if batch_is_open else "done",
+        "random": strategy.training_rng or rng.capture(strategy.root_device),
+        "data": run.data.state(),
+        "data_shards": strategy.data_shard[1],
+        "metrics": {name: value.detach().cpu() for name, value in internals_resume.known_metrics(trainer).items()},
+        "gradients": {item.name: local(item.parameter.grad) for item in with_gradients},  # type: ignore[arg-type]
+        # Only changes, so that a resumed script may still freeze other parameters.
+        "requires_grad": {
+            item.name: item.parameter.requires_grad
+            for item in strategy.placed
+            if item.parameter.requires_grad != run.requires_grad_at_setup.get(item.name)
+        },
+    }
