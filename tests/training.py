@@ -14,9 +14,11 @@ from lightning_diloco import DiLoCoStrategy
 def make_trainer(strategy=None, **options):
     """A Trainer over the ranks of the current job. `strategy` may be a dict of DiLoCoStrategy's options."""
     nodes = options.get("num_nodes", 1)
+    # Lightning removes the variable when a Trainer is torn down.
+    size = torch.distributed.get_world_size() if torch.distributed.is_initialized() else int(os.environ["WORLD_SIZE"])
     defaults = {
         "accelerator": "cpu",
-        "devices": int(os.environ["WORLD_SIZE"]) // nodes,
+        "devices": size // nodes,
         "logger": False,
         "enable_checkpointing": any(
             isinstance(c, L.pytorch.callbacks.Checkpoint) for c in options.get("callbacks", ())
