@@ -1,9 +1,9 @@
 # Every target installs what it needs into .venv first.
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install -qq --constraint constraints.txt
 
-.PHONY: demo test test-system lint benchmark benchmark-sync benchmark-codecs benchmark-quality benchmark-compare
+.PHONY: demo test test-system lint benchmark benchmark-sync benchmark-compression benchmark-quality benchmark-compare
 
 demo: .venv/has-cli
 	$(BIN)/python -m examples.demo
@@ -21,9 +21,9 @@ lint: .venv/has-lint
 	$(BIN)/mypy
 
 # All but benchmark-quality make network namespaces, and so need root and iproute2.
-benchmark: benchmark-sync benchmark-codecs benchmark-compare benchmark-quality
+benchmark: benchmark-sync benchmark-compression benchmark-compare benchmark-quality
 
-benchmark-sync benchmark-codecs benchmark-quality: benchmark-%: .venv/has-benchmark
+benchmark-sync benchmark-compression benchmark-quality: benchmark-%: .venv/has-benchmark
 	$(BIN)/python -m benchmarks.$*
 
 benchmark-compare: .venv/has-benchmark
