@@ -3,7 +3,7 @@
 Buffers bypass the outer optimizer, whose momentum would drive BatchNorm's variance below zero.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -50,19 +50,22 @@ class Buffers:
         suspects = [name for name, value in changed.items() if not value.isfinite().all()]
         return not any(name in self.kept and self.kept[name].isfinite().all() for name in suspects)
 
-    def merge(self, changes: Sequence[Values], weights: Sequence[float] | None = None) -> Values:
-        """Average the replicas' persistent float buffers, and take the others from the first replica."""
-        merged = {}
-        for name in dict.fromkeys(name for changed in changes for name in changed):
-            first = next(changed[name] for changed in changes if name in changed)
-            values = [changed.get(name, self.kept.get(name, first)) for changed in changes]
-            merged[name] = values[0]
-            if first.is_floating_point() and name not in self._transient and len({v.shape for v in values}) == 1:
-                shares = weights or [1] * len(values)
-                total = sum(value.double() * share for value, share in zip(values, shares, strict=True))
-                merged[name] = torch.div(total, sum(shares)).to(first.dtype)
-        return merged
+    def merge(self, changes: Sequence[Values]) -> Values:
+        return merge(changes, [1] * len(changes), self.kept, self._transient)
 
     def adopt(self, merged: Values) -> None:
         self.kept.update(merged)
         self.write_local(self.kept)
+
+
+def merge(changes: Sequence[Values], weights: Sequence[float], kept: Values, transient: Collection[str]) -> Values:
+    """Average the replicas' persistent float buffers, and take the others from the first replica."""
+    merged = {}
+    for name in dict.fromkeys(name for changed in changes for name in changed):
+        first = next(changed[name] for changed in changes if name in changed)
+        values = [changed.get(name, kept.get(name, first)) for changed in changes]
+        merged[name] = values[0]
+        if first.is_floating_point() and name not in transient and len({value.shape for value in values}) == 1:
+            total = sum(value.double() * weight for value, weight in zip(values, weights, strict=True))
+            merged[name] = torch.div(total, sum(weights)).to(first.dtype)
+    return merged

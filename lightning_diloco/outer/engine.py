@@ -8,19 +8,14 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from datetime import timedelta
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_diloco.comm.context import DEFAULT_TIMEOUT, world
 from lightning_diloco.comm.groups import Groups
-from lightning_diloco.comm.placement import Placed, align, place_parameters, reshard
-from lightning_diloco.comm.topology import Topology
-from lightning_diloco.outer.agreement import describe_model, require_same
+from lightning_diloco.comm.placement import Placed, align, reshard
 from lightning_diloco.outer.background import Background, resolved
 from lightning_diloco.outer.exchange import CollectiveExchange, DivergedError, Sync, Transfer
 from lightning_diloco.outer.header import Flag, Header, OutOfStepError, meet
@@ -32,7 +27,10 @@ log = logging.getLogger("lightning_diloco")
 
 
 class Engine:
-    """The outer loop over given process groups. Every rank must make the same calls in the same order."""
+    """The outer loop over given process groups. Every rank must make the same calls in the same order.
+
+    `_connect`, `_due`, `_send`, `_receive` and `_settle` are all that depends on how the replicas reach each other.
+    """
 
     def __init__(
         self,
@@ -43,12 +41,9 @@ class Engine:
         settings: Settings,
     ) -> None:
         self.groups, self.settings, self.rule = groups, settings, settings.rule()
-        self.replica, self.num_replicas = groups.position.replica, groups.topology.replicas
-        align(placed, list(model.buffers()), groups)
-        self.weights = GlobalWeights(model, placed, groups, settings, owner=(self.replica, self.num_replicas))
-        self._exchange = CollectiveExchange(groups, self.weights.codec, self.rule, self.weights.buffers)
         self._device = next(model.parameters(), torch.empty(0)).device
-        self._background = Background(self._device)
+        align(placed, list(model.buffers()), groups)
+        self._connect(model, placed)
         self._optimizers = optimizers
         self._hooks = [opt.register_step_pre_hook(lambda *_: self.weights.note_trainable()) for opt in optimizers]
 
@@ -75,24 +70,22 @@ class Engine:
         self.steps += 1
         self.finished = False
         self.weights.note_trainable()
-        fragment = due_fragment(self.steps, self.settings.sync_every, self.settings.fragments)
-        if fragment is not None:
+        for fragment in self._due():
             self._launch(fragment)
         return self._apply_until(self.steps)
 
     def finish(self) -> list[Sync]:
         """Sync the last, partial round. Afterwards the model holds the global weights."""
         applied = self._apply_until(float("inf"))
-        for fragment, synced_at in enumerate(self.synced_at):
-            if synced_at < self.steps:
-                self._launch(fragment)
+        for fragment in self._due(finishing=True):
+            self._launch(fragment)
         applied += self._apply_until(float("inf"))
         self.finished = True
         return applied
 
     def abandon_round(self) -> None:
         """End with the global weights as they are, and drop the local steps since."""
-        self.wait()
+        self._settle()
         self.weights.overwrite_local()
         self.synced_at = [self.steps] * len(self.synced_at)
         self.finished = True
@@ -114,55 +107,85 @@ class Engine:
                 loss_count=self.loss_count,
             )
             self.loss_sum, self.loss_count = 0.0, 0
-            exchange = partial(self._exchange.run, Transfer(fragment, header, segments, changed))
-            result = self._background.submit(exchange) if self.settings.overlap_steps else resolved(exchange())
-            self.in_flight.append((self.steps + self.settings.overlap_steps, result))
+            self._send(Transfer(fragment, header, segments, changed))
 
     def _apply_until(self, step: float) -> list[Sync]:
         applied = []
-        while self.in_flight and self.in_flight[0][0] <= step:
-            with self._blocking(self.in_flight[0][0] - self.settings.overlap_steps):
-                sync = self.in_flight.popleft()[1].result()
-                reshard(self.weights.model)
-                for segment in self.weights.fragments[sync.fragment]:
-                    segment.apply()
-                if sync.fragment == self.settings.fragments - 1:
-                    self.weights.buffers.adopt(
-                        self.groups.data.broadcast_object(sync.buffers) if sync.has_buffers else {}
-                    )
-                if sync.diverged:
-                    self._restart(sync)
+        while (sync := self._receive(step)) is not None:
+            if sync.diverged:
+                self._restart(sync)
             self.synced_at[sync.fragment] = self.steps
             applied.append(sync)
         return applied
 
+    def _connect(self, model: nn.Module, placed: Sequence[Placed]) -> None:
+        groups = self.groups
+        self.replica, self.num_replicas = groups.position.replica, groups.topology.replicas
+        self.weights = GlobalWeights(model, placed, groups, self.settings, owner=(self.replica, self.num_replicas))
+        self._exchange = CollectiveExchange(groups, self.weights.codec, self.rule, self.weights.buffers)
+        self._background = Background(self._device)
+
+    def _due(self, finishing: bool = False) -> list[int]:
+        """The fragments to launch now."""
+        if finishing:
+            return [fragment for fragment, synced_at in enumerate(self.synced_at) if synced_at < self.steps]
+        fragment = due_fragment(self.steps, self.settings.sync_every, self.settings.fragments)
+        return [] if fragment is None else [fragment]
+
+    def _send(self, transfer: Transfer) -> None:
+        exchange = partial(self._exchange.run, transfer)
+        result = self._background.submit(exchange) if self.settings.overlap_steps else resolved(exchange())
+        self.in_flight.append((self.steps + self.settings.overlap_steps, result))
+
+    def _receive(self, step: float) -> Sync | None:
+        """Complete the oldest sync, as `x = G`, if it is due by `step`."""
+        if not self.in_flight or self.in_flight[0][0] > step:
+            return None
+        with self._blocking(self.in_flight[0][0] - self.settings.overlap_steps):
+            sync = self.in_flight.popleft()[1].result()
+            reshard(self.weights.model)
+            for segment in self.weights.fragments[sync.fragment]:
+                segment.apply()
+            if sync.fragment == self.settings.fragments - 1:
+                self.weights.buffers.adopt(self.groups.data.broadcast_object(sync.buffers) if sync.has_buffers else {})
+        return sync
+
+    def _settle(self) -> None:
+        """Let the exchanges in flight stop using this rank's state and process groups."""
+        for _, result in self.in_flight:
+            result.result()
+
     def _restart(self, sync: Sync) -> None:
         warnings.warn(
-            f"Replica {', '.join(map(str, sync.diverged))} had NaN or infinite weights in round {self.round(sync.step)} "
-            "and was left out of the mean. It restarts from the global weights with a fresh inner optimizer.",
+            f"Replica {', '.join(map(str, sync.diverged))} had NaN or infinite weights in round "
+            f"{self.round(sync.step)} and was left out of the mean. It restarts from the global weights with a fresh "
+            "inner optimizer.",
             stacklevel=1,
         )
         if self.replica in sync.diverged:
-            self.wait()
-            self.weights.overwrite_local()
+            with self._blocking():
+                self._settle()
+                self.weights.overwrite_local()
             for optimizer in self._optimizers:
                 _reset(optimizer)
-            for bucket in (bucket for segment in self.weights.segments for bucket in segment.buckets):
-                if bucket.sent_error is not None:
-                    bucket.sent_error.zero_()
+            self._zero_error_feedback()
+
+    def _zero_error_feedback(self) -> None:
+        for bucket in (bucket for segment in self.weights.segments for bucket in segment.buckets):
+            if bucket.sent_error is not None:
+                bucket.sent_error.zero_()
 
     def round(self, step: int | None = None) -> int:
         return round_of(self.steps if step is None else step, self.settings.sync_every)
 
     def wait(self) -> None:
-        """Let the exchanges in flight end, without applying them."""
-        for _, result in self.in_flight:
-            result.result()
+        """Bring the state to rest for saving: the exchanges in flight end, but are not applied."""
+        self._settle()
 
     def meet(self, kind: str, signature: int = 0) -> list[Header]:
         """Check that all ranks are about to do the same thing."""
         with self._blocking():
-            self.wait()
+            self._settle()
             return meet(Header(kind, self.steps, self.batches, signature, self.flags), self.groups)
 
     def global_weights(self) -> AbstractContextManager[None]:

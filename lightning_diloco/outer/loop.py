@@ -16,6 +16,8 @@ from lightning_diloco.outer import state
 from lightning_diloco.outer.agreement import describe_model, require_same
 from lightning_diloco.outer.engine import Engine
 from lightning_diloco.outer.settings import Settings
+from lightning_diloco.outer.store import StoreExchange
+from lightning_diloco.outer.store.engine import StoreEngine
 
 
 class OuterLoop:
@@ -24,6 +26,9 @@ class OuterLoop:
     `optimizers` are the inner ones: a replica that diverges has their state reset. `options` are those of
     `DiLoCoStrategy` from `sync_every` to `overlap_steps`. With several ranks a replica, average the gradients
     over `replica_context` before each inner step.
+
+    With `exchange` the whole job is one replica, and it joins the run here. `steps` then follows the run and can jump:
+    go by it for the learning rate, and loop until it reaches the last step or `is_ending` is true.
     """
 
     def __init__(
@@ -33,21 +38,40 @@ class OuterLoop:
         *,
         ranks_per_replica: int = 1,
         timeout: timedelta = DEFAULT_TIMEOUT,
+        exchange: StoreExchange | None = None,
         **options: Any,
     ) -> None:
         settings = Settings(**options)
-        topology = Topology(world_size=world()[1], ranks_per_replica=ranks_per_replica)
+        topology = Topology(world_size=world()[1], ranks_per_replica=world()[1] if exchange else ranks_per_replica)
         groups = Groups(topology, timeout=timeout, outer_backend=settings.outer_backend)
         require_same("settings and models", settings.summary() | describe_model(model), groups.world)
         inner = [optimizers] if isinstance(optimizers, Optimizer) else optimizers
         # Fabric wraps optimizers, and hooks belong on the one that steps.
         inner = [getattr(optimizer, "optimizer", optimizer) for optimizer in inner]
-        self._engine = Engine(model, inner, place_parameters(model, groups), groups, settings)
+        build = exchange.build_engine if exchange else Engine
+        self._engine: Engine = build(model, inner, place_parameters(model, groups), groups, settings)
         self.replica, self.num_replicas = self._engine.replica, self._engine.num_replicas
         self.replica_context = groups.replica
+        if isinstance(self._engine, StoreEngine):
+            try:
+                self._engine.join({})
+            except BaseException:
+                self._engine.close()
+                raise
 
-    def step(self, loss: Tensor | float | None = None) -> bool:
-        """Call after each inner step. Returns whether the global weights moved."""
+    @property
+    def steps(self) -> int:
+        return self._engine.steps
+
+    @property
+    def is_ending(self) -> bool:
+        """Whether a site has ended the run, so that this one should call `finish`."""
+        return isinstance(self._engine, StoreEngine) and self._engine.is_ending
+
+    def step(self, loss: Tensor | float | None = None, *, samples: int = 1) -> bool:
+        """Call after each inner step. Returns whether the global weights moved. Sites are weighed by `samples`."""
+        if isinstance(self._engine, StoreEngine):
+            self._engine.note_samples(samples)
         if loss is not None:
             self._engine.note_loss(loss)
         return bool(self._engine.step())
@@ -55,6 +79,8 @@ class OuterLoop:
     def finish(self) -> None:
         """Sync the last, partial round, and leave the global weights in the model."""
         self._engine.finish()
+        if isinstance(self._engine, StoreEngine):
+            self._engine.close()
 
     def global_weights(self) -> AbstractContextManager[None]:
         """A context in which the model holds the global weights, for evaluation."""
@@ -66,4 +92,6 @@ class OuterLoop:
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Continue from this rank's `state_dict()`, under the same layout."""
+        if isinstance(self._engine, StoreEngine):
+            raise ValueError("With `exchange` the store holds the outer state. Restore only the inner optimizer's.")
         state.from_dict(self._engine, state_dict)

@@ -1,7 +1,7 @@
 """Drives the rounds from Lightning's loop."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -15,8 +15,9 @@ from typing_extensions import override
 from lightning_diloco.outer.engine import Engine
 from lightning_diloco.outer.exchange import Sync
 from lightning_diloco.outer.header import STOP_REQUEST, Flag, agreed_flags
-from lightning_diloco.trainer import checks, internals, rng, stock_callbacks
-from lightning_diloco.trainer.report import Report
+from lightning_diloco.outer.store.engine import StoreEngine
+from lightning_diloco.trainer import checks, internals, rng, site, stock_callbacks
+from lightning_diloco.trainer.report import Report, batch_size
 
 if TYPE_CHECKING:
     from lightning_diloco.trainer.strategy import DiLoCoStrategy
@@ -24,6 +25,17 @@ if TYPE_CHECKING:
 
 class DiLoCoCallback(Callback):
     """Counts steps, runs the syncs and logs them. `DiLoCoStrategy` adds it, ahead of all others, unless you did."""
+
+    # Under a store: the samples of the round under way, by which this site's next payloads are weighed.
+    _samples: list[int] | None = None
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        return {} if self._samples is None else {"samples": list(self._samples)}
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._samples = list(state_dict["samples"])
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -33,6 +45,11 @@ class DiLoCoCallback(Callback):
     def begin(self, strategy: "DiLoCoStrategy", engine: Engine) -> None:
         """Called by the strategy, after every `on_train_start` has had its chance to change the weights."""
         trainer = strategy.module.trainer
+        if isinstance(engine, StoreEngine):
+            if self._samples is not None and len(self._samples) == len(engine.samples):
+                engine.samples = self._samples
+            self._samples = engine.samples
+            site.join(strategy, engine)
         self._trainer, self._strategy, self._engine, self._report = trainer, strategy, engine, Report(trainer, engine)
         self._is_first_batch, self._stepped, self._synced = True, False, False
         self._stop_is_asked = False
@@ -82,8 +99,9 @@ class DiLoCoCallback(Callback):
         if isinstance(loss, Tensor):
             # Lightning hands over the loss divided by the accumulation count.
             engine.note_loss(loss.detach().float() * trainer.accumulate_grad_batches)
-        out_of_steps = 0 <= trainer.max_steps <= trainer.global_step
-        if not out_of_steps:
+        if isinstance(engine, StoreEngine):
+            engine.note_samples(batch_size(batch) or 1)
+        if not self._is_out_of_steps():
             self._check_data_ends_together()
 
         self._synced, self._strategy.agreed = False, Flag.NONE
@@ -91,11 +109,12 @@ class DiLoCoCallback(Callback):
             self._stepped = False
             wants_to_stop = self._stop_is_asked or stock_callbacks.is_out_of_time(trainer)
             engine.flags = self._strategy.own_flags() | self._stop_flag(wants_to_stop)
-            self._take(engine.step())
+            self._advance(engine.step)
         if self._strategy.agreed & Flag.STOP:
             trainer.should_stop = True
-        if out_of_steps or self._strategy.agreed & Flag.STOP or (trainer.is_last_batch and self._is_last_epoch()):
-            self._take(engine.finish())
+        is_last_batch = self._is_out_of_steps() or (trainer.is_last_batch and self._is_last_epoch())
+        if is_last_batch or self._strategy.agreed & Flag.STOP:
+            self._advance(engine.finish)
 
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -103,20 +122,28 @@ class DiLoCoCallback(Callback):
         self._engine.meet("the end of an epoch")
         # The last batch's hook is skipped when `on_train_batch_start` returns -1.
         if self._is_last_epoch() and not trainer.should_stop:
-            self._take(self._engine.finish())
+            self._advance(self._engine.finish)
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._engine.finished and self._validated_at == self._engine.steps:
-            self._engine.abandon_round()  # an early stop keeps the weights that were scored
-        self._take([] if self._engine.finished else self._engine.finish())
+            self._advance(self._engine.abandon_round)  # an early stop keeps the weights that were scored
+        elif not self._engine.finished:
+            self._advance(self._engine.finish)
+        if not self._engine.finished:  # a site was pre-empted while it waited
+            self._strategy.after_batch()
         self._report.print_summary()
 
-    def _take(self, syncs: list[Sync]) -> None:
+    def _advance(self, action: Callable[[], list[Sync] | None]) -> None:
+        engine = self._engine
+        syncs = site.advance(self._strategy, engine, action) if isinstance(engine, StoreEngine) else action() or []
         self._report.add(syncs)
         for sync in syncs:
             self._synced = True
             self._strategy.agreed |= Flag(sync.flags)
+
+    def _is_out_of_steps(self) -> bool:
+        return 0 <= self._trainer.max_steps <= self._trainer.global_step
 
     def _is_last_epoch(self) -> bool:
         max_epochs = self._trainer.max_epochs
@@ -147,7 +174,7 @@ class DiLoCoCallback(Callback):
             trainer.should_stop = not self._stop_is_asked and bool(engine.meet(STOP_REQUEST))
             self._stop_is_asked = True
             if trainer.should_stop:
-                self._take(engine.finish())
+                self._advance(engine.finish)
         self._strategy.after_batch()
         yield
 

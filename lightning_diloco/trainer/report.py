@@ -12,6 +12,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lightning_diloco.outer.engine import Engine
 from lightning_diloco.outer.exchange import Sync
+from lightning_diloco.outer.store.engine import StoreEngine, StoreSync
 
 
 def batch_size(batch: Any) -> int | None:
@@ -19,6 +20,10 @@ def batch_size(batch: Any) -> int | None:
         return extract_batch_size(batch)
     except MisconfigurationException:
         return None
+
+
+def _shares(samples: list[int]) -> list[float]:
+    return [count / (sum(samples) or 1) for count in samples]
 
 
 class Report:
@@ -32,8 +37,11 @@ class Report:
         engine, topology, samples = self._engine, self._engine.groups.topology, batch_size(batch)
         per_step = topology.data_size * self._trainer.accumulate_grad_batches
         options = ", ".join(f"{name}={value}" for name, value in engine.settings.summary().items())
+        replicas = f"{engine.num_replicas} replicas of"
+        if isinstance(engine, StoreEngine):
+            replicas = f"joined at step {engine.steps} as replica {engine.replica} of {engine.num_replicas}, with"
         rank_zero_info(
-            f"DiLoCo: {engine.num_replicas} replicas of {topology.ranks_per_replica} ranks (pipeline {topology.stages} "
+            f"DiLoCo: {replicas} {topology.ranks_per_replica} ranks (pipeline {topology.stages} "
             f"x data {topology.data_size} x tensor {topology.tensor_size}), batch per replica "
             f"{f'{samples * per_step} samples' if samples else f'{per_step} loader batches'}\nDiLoCo: {options}"
         )
@@ -60,6 +68,10 @@ class Report:
         }
         if count := sum(sync.loss_count for sync in syncs):
             metrics["train_loss"] = sum(sync.loss_sum for sync in syncs) / count
+        if stored := [sync for sync in syncs if isinstance(sync, StoreSync)]:
+            accepted = [sum(sync.samples.get(r, 0) for sync in stored) for r in range(self._engine.num_replicas)]
+            metrics["members"] = sum(map(bool, accepted))
+            metrics |= {f"share_{replica}": share for replica, share in enumerate(_shares(accepted))}
         self._rounds += 1
         self._bytes_sent += metrics["bytes_sent"]
         metrics = {f"diloco/{name}": float(value) for name, value in metrics.items()}
@@ -74,7 +86,11 @@ class Report:
         lines = [
             f"{self._rounds} rounds, {steps} steps, {1 - blocked / elapsed:.0%} of {elapsed:.1f} s spent computing."
         ]
-        if replicas > 1 and self._bytes_sent:
+        if isinstance(engine, StoreEngine):
+            shares = (f"replica {r} {share:.0%}" for r, share in enumerate(_shares(engine.manifest.totals)))
+            lines.append(f"Shares of the samples that the run accepted: {', '.join(shares)}.")
+            lines.append(f"This site uploaded {self._bytes_sent / 1e6:,.1f} MB of pseudo-gradients.")
+        elif replicas > 1 and self._bytes_sent:
             ddp_bytes = steps * engine.weights.trainable_bytes * 2 * (replicas - 1) / replicas
             lines.append(
                 f"Each replica sent {self._bytes_sent / 1e6:,.1f} MB, where DDP would have sent "

@@ -1,0 +1,137 @@
+"""Looks at a run, live or ended, without joining it. Nothing here writes."""
+
+import math
+import os
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import count
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from lightning_diloco.checkpoint.storage import Folder
+from lightning_diloco.outer.optimizer import Nesterov
+from lightning_diloco.outer.schedule import round_of
+from lightning_diloco.outer.store import history
+from lightning_diloco.outer.store.ledger import Ledger
+from lightning_diloco.outer.store.model import loader, read_frozen
+from lightning_diloco.outer.store.records import RUN, VERSION, Run, UnusableError
+
+T = TypeVar("T")
+
+
+def is_run(url: str | os.PathLike, storage_options: dict[str, Any] | None = None) -> bool:
+    with suppress(NotADirectoryError):
+        return Ledger(Folder(url, storage_options)).read(RUN) is not None
+    return False
+
+
+def describe_run(url: str | os.PathLike, storage_options: dict[str, Any] | None = None) -> dict[str, Any]:
+    """Plain values. `problems` names what is damaged in the newest snapshot and the syncs after it."""
+    folder = Folder(url, storage_options)
+    return _read_live(folder, lambda ledger, run: _describe(ledger, run) | {"bytes": _size(folder, "")})
+
+
+def read_global_weights(url: str | os.PathLike, storage_options: dict[str, Any] | None = None) -> dict[str, Tensor]:
+    """The `state_dict` of the run's model after its newest sync."""
+    return _read_live(Folder(url, storage_options), _weights)
+
+
+def _read_live(folder: Folder, read: Callable[[Ledger, Run], T]) -> T:
+    """A reader holds nothing back from clean-up, so it starts again if the floor has moved under it."""
+    ledger = Ledger(folder)
+    run = ledger.run()
+    if run is None:
+        raise FileNotFoundError(f"{folder.url()} holds no {RUN}. Give the URL that `StoreExchange` was given.")
+    for _ in range(4):
+        floor = ledger.floor()
+        with suppress(UnusableError):
+            result = read(ledger, run)
+            if not (isinstance(result, dict) and result.get("problems")) or ledger.floor() == floor:
+                return result
+    return read(ledger, run)
+
+
+def _describe(ledger: Ledger, run: Run) -> dict[str, Any]:
+    problems: list[str] = []
+
+    def checked(read: Callable[..., T], *arguments: Any) -> T | None:
+        try:
+            return read(*arguments)
+        except UnusableError as error:
+            problems.append(str(error))
+            return None
+
+    snapshots = ledger.snapshots(run)
+    if not snapshots:
+        raise UnusableError(f"{ledger.store.url()} has no snapshot left.")
+    snapshot, settings = snapshots[0], run.settings
+    checked(ledger.verified, snapshot.name("safetensors"), snapshot.checksum)
+    checked(ledger.verified, run.frozen_name, run.frozen_checksum)
+    last = snapshot.manifest
+    for index in count(snapshot.index):
+        if (manifest := checked(ledger.manifest, index)) is None:
+            break
+        for member in manifest.members:
+            checked(history.payload_of, ledger, index, member)
+        last = manifest
+    # "Lately" is since the oldest snapshot, which is between one and two intervals back.
+    recent = [now - then for now, then in zip(last.totals, snapshots[-1].manifest.totals, strict=True)]
+    sizes = [math.prod(shape) for name, (shape, _) in run.model["tensors"].items() if name not in run.model["buffers"]]
+    return {
+        "format_version": VERSION,
+        "step": last.step,
+        "round": round_of(last.step, settings["sync_every"]) if last.step else 0,
+        "ended": last.final,
+        "settings": settings,
+        "parameters": sum(sizes),
+        "snapshot_step": snapshot.manifest.step,
+        "snapshot_bytes": int(snapshot.checksum.partition(":")[0]),
+        "recent_since_step": snapshots[-1].manifest.step,
+        "replicas": [
+            {"samples": total, "share": total / (sum(last.totals) or 1), "recent_share": lately / (sum(recent) or 1)}
+            for total, lately in zip(last.totals, recent, strict=True)
+        ],
+        "problems": problems,
+    }
+
+
+def _size(folder: Folder, name: str) -> int:
+    return sum(
+        _size(folder, f"{name}/{child}".lstrip("/")) if entry["type"] == "directory" else entry["size"]
+        for child, entry in folder.entries(name).items()
+    )
+
+
+def _weights(ledger: Ledger, run: Run) -> dict[str, Tensor]:
+    head = _newest_head(ledger, run)
+    values = read_frozen(ledger, run) | head.state.weights | head.state.buffers
+    dtypes = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+    for name, (shape, dtype) in run.model["tensors"].items():
+        if name not in run.model["buffers"]:
+            values[name] = values[name].view(shape).to(dtypes[dtype])
+    return {key: values[name] for key, name in run.model["keys"].items()}
+
+
+def _newest_head(ledger: Ledger, run: Run) -> history.Head:
+    settings, cause = run.settings, "it has no snapshot"
+    # A custom optimizer is code, which the bucket doesn't hold.
+    can_replay = "outer_optimizer" not in settings
+    rule = Nesterov(*(settings.get(name, 0) for name in ("outer_lr", "outer_momentum", "momentum_warmup_steps")))
+    for snapshot in ledger.snapshots(run):
+        try:
+            head = history.load(ledger, run, snapshot, loader(ledger, rule))
+            if can_replay:
+                return history.replay(ledger, head)
+            if ledger.manifest(head.next_index) is not None:
+                warnings.warn(
+                    f"These are the weights of the newest snapshot, from step {head.manifest.step}: the later rounds "
+                    "can't be replayed without the run's `outer_optimizer`.",
+                    stacklevel=1,
+                )
+            return head
+        except UnusableError as error:
+            cause = str(error)
+    raise UnusableError(f"The weights of {ledger.store.url()} can't be rebuilt: {cause}. Wait for the next snapshot.")

@@ -1,0 +1,54 @@
+"""Keeps the Trainer of a site in step with a run whose replicas are separate jobs."""
+
+import signal
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from lightning_diloco.outer.exchange import Sync
+from lightning_diloco.outer.header import Flag
+from lightning_diloco.outer.store.crew import PreemptedError
+from lightning_diloco.outer.store.engine import StoreEngine
+from lightning_diloco.trainer import internals
+
+if TYPE_CHECKING:
+    from lightning_diloco.trainer.strategy import DiLoCoStrategy
+
+
+def join(strategy: "DiLoCoStrategy", engine: StoreEngine) -> None:
+    """A failure here saves nothing, because nothing has been trained yet."""
+    engine.crew.own_flags = strategy.own_flags
+    try:
+        engine.join({"max_steps": strategy.module.trainer.max_steps})
+    except PreemptedError:
+        raise SIGTERMException(128 + signal.SIGTERM) from None
+    _follow(strategy, engine)
+
+
+def advance(strategy: "DiLoCoStrategy", engine: StoreEngine, action: Callable[[], list[Sync] | None]) -> list[Sync]:
+    """Call one of the engine's methods, which may jump ahead, find the run ended, be pre-empted or time out."""
+    try:
+        syncs = action() or []
+    except PreemptedError:
+        syncs = []  # the flags make the strategy save and exit
+    except TimeoutError:
+        _follow(strategy, engine)
+        strategy.save_last()
+        raise
+    _follow(strategy, engine)
+    strategy.agreed |= engine.crew.flags
+    return syncs
+
+
+def _follow(strategy: "DiLoCoStrategy", engine: StoreEngine) -> None:
+    trainer = strategy.module.trainer
+    if engine.skipped:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler.step\(\)` before")
+            internals.skip_steps(trainer, engine.skipped)
+        engine.skipped = 0
+    if engine.is_ending and not 0 <= trainer.max_steps <= trainer.global_step:
+        strategy.agreed |= Flag.STOP
+        trainer.should_stop = True
