@@ -135,15 +135,16 @@ class Context:
         operations = [dist.P2POp(call, tensor, self.ranks[peer], self.group, tag) for call, peer, tensor in calls]
         return Work(*dist.batch_isend_irecv(operations)) if operations else Work()
 
+    def for_wire(self, tensor: Tensor) -> Tensor:
+        """`tensor`, or a copy in host memory if the backend doesn't carry its device."""
+        if tensor.is_cuda and not self.carries_cuda:
+            return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
+        return tensor
+
     def _has_company(self) -> bool:
         if self.rank < 0:
             raise RuntimeError(f"Rank {world()[0]} is not in this context. Call it only on ranks {self.ranks}.")
         return self.size > 1
-
-    def _for_wire(self, tensor: Tensor) -> Tensor:
-        if tensor.is_cuda and not self.carries_cuda:
-            return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
-        return tensor
 
     def _plan(self, tensors: list[Tensor], bucket_mb: float | None) -> list[list[int]]:
         return plan_buckets(tensors, self.bucket_mb if bucket_mb is None else bucket_mb)
@@ -158,7 +159,7 @@ class Context:
         tensors, work = _as_list(given), Work()
         for bucket in self._plan(tensors, bucket_mb) if self._has_company() else ():
             parts = [tensors[index] for index in bucket]
-            flat = self._for_wire(_join_columns(parts, rows=1).view(-1))
+            flat = self.for_wire(_join_columns(parts, rows=1).view(-1))
             work.add(start(flat), partial(unpack, flat, parts))
         return work
 
@@ -193,7 +194,7 @@ class Context:
             if not self._has_company():
                 unpack(rows, parts)
                 continue
-            sent = self._for_wire(rows).expand(self.size, -1).contiguous()
+            sent = self.for_wire(rows).expand(self.size, -1).contiguous()
             received = torch.empty_like(sent)
             operation = dist.all_to_all_single(
                 received.view(torch.uint8), sent.view(torch.uint8), group=self.group, async_op=True

@@ -2,12 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import TypeVar
+from typing import TypeVar, cast
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
 
 from lightning_diloco.comm.context import DEFAULT_TIMEOUT, Context, world
 from lightning_diloco.comm.topology import Axis, Topology
 
 T = TypeVar("T")
+
+MESH_AXES: dict[str, Axis] = {"data_parallel": "data", "tensor_parallel": "tensor"}
 
 
 class Groups:
@@ -44,10 +49,18 @@ class Groups:
         """The ranks that differ from this one only along `axes`. Ranks outside `stages` get a rank of -1."""
         sets = self.topology.partition(axes, stages)
         crosses = "replica" in axes and self.topology.replicas > 1
-        key = (self._outer_backend if crosses else self._inner_backend, *sets)
+        backend = self._outer_backend if crosses else self._inner_backend
+        key = (backend, *sets)
         if key not in self._built:
-            self._built[key] = self._build(sets, key[0])
+            self._built[key] = self._build(sets, backend)
         return self._built[key]
+
+    def device_mesh(self, device_type: str) -> DeviceMesh:
+        """The data and tensor ranks of this stage. A mesh that made its own groups would not inherit `timeout`."""
+        ranks = next(ranks for ranks in self.topology.partition(MESH_AXES.values()) if self.rank in ranks)
+        grid = torch.tensor(ranks, device="cpu").view(self.data.size, self.tensor.size)
+        groups = [self.data.group, self.tensor.group]
+        return DeviceMesh.from_group(groups, device_type, grid, mesh_dim_names=tuple(MESH_AXES))
 
     def _build(self, sets: list[tuple[int, ...]], cuda_backend: str) -> Context:
         contexts = [Context(ranks, timeout=self.timeout, cuda_backend=cuda_backend) for ranks in sets]
@@ -56,17 +69,18 @@ class Groups:
 
 def together(context: Context, action: Callable[[], T]) -> list[T]:
     """Run `action` on every rank and gather the results. If it fails on any, raise on all."""
-    result, failure = None, None
+    result: T | None = None
+    failure: Exception | None = None
     try:
         result = action()
     except Exception as error:
         failure = error
     # Third-party exceptions often don't survive pickling, so the nearest built-in class travels.
     kind = next(cls for cls in type(failure).__mro__ if cls.__module__ == "builtins")
-    outcomes = context.gather_objects((result, failure and (kind, str(failure))))
+    outcomes = context.gather_objects((result, None if failure is None else (kind, str(failure))))
     if failure is not None:
         raise failure
     for rank, (_, report) in zip(context.ranks, outcomes, strict=True):
         if report:
             raise report[0](f"{report[1]} (on rank {rank})")
-    return [result for result, _ in outcomes]  # type: ignore[misc]
+    return [cast(T, result) for result, _ in outcomes]

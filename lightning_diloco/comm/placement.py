@@ -1,22 +1,23 @@
 """Which ranks of a replica hold which part of each parameter."""
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed import get_process_group_ranks
+from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 from lightning_diloco.comm.context import Context
-from lightning_diloco.comm.groups import Groups
+from lightning_diloco.comm.groups import MESH_AXES, Groups, together
 from lightning_diloco.comm.topology import Axis
 
-MESH_AXES: dict[str, Axis] = {"data_parallel": "data", "tensor_parallel": "tensor"}
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Placed:
     name: str
     parameter: nn.Parameter
     holders: Context
+    # Those of the holders that have this rank's data rank.
+    twins: Context
 
 
 class Slice(NamedTuple):
@@ -47,8 +50,32 @@ class Slice(NamedTuple):
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's part of `tensor`, outside autograd and sharing its memory."""
+    if not isinstance(tensor, DTensor):
+        return tensor.detach()
     with torch.no_grad():
-        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+        return tensor.to_local().detach()
+
+
+def is_dtensor(tensor: object) -> bool:
+    return isinstance(tensor, DTensor)
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """All of `tensor`. Collective if it is sharded."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def describe_sharding(tensor: Tensor) -> str:
+    if not isinstance(tensor, DTensor):
+        return "not sharded"
+    return f"sharded as {tensor.placements} over {tensor.device_mesh.mesh_dim_names}"
+
+
+def settle_gradient(parameter: Tensor) -> None:
+    """Lay the gradient out like its parameter. Sequence parallelism, for one, leaves partial sums."""
+    gradient = parameter.grad
+    if isinstance(parameter, DTensor) and isinstance(gradient, DTensor) and gradient.placements != parameter.placements:
+        parameter.grad = gradient.redistribute(placements=parameter.placements)
 
 
 def local_offset(tensor: Tensor) -> tuple[int, ...]:
@@ -80,30 +107,50 @@ def persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
 
 def reshard(model: nn.Module) -> None:
     """Drop FSDP2's gathered copies, which hide the shards and ignore writes to them."""
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()
+    for module in fsdp_modules(model):
+        module.reshard()
+
+
+def fsdp_modules(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, FSDPModule)]
+
+
+def gather_around(model: nn.Module, methods: Iterable[str]) -> None:
+    """If `model` itself is under FSDP2, let these methods see whole parameters, as its `forward` does."""
+    for name in methods:
+        if isinstance(model, FSDPModule) and name not in vars(model):
+            register_fsdp_forward_method(model, name)
+
+
+def by_context(items: Iterable[tuple[Context, str, T]]) -> list[tuple[Context, list[T]]]:
+    """Group (context, name, value) by context, in an order that stages which share parameters agree on."""
+    grouped: dict[Context, list[T]] = {}
+    for context, _, value in sorted(items, key=lambda item: (item[0].ranks, item[1])):
+        grouped.setdefault(context, []).append(value)
+    return list(grouped.items())
 
 
 def place_parameters(model: nn.Module, groups: Groups, ties: Sequence[Tie] = ()) -> list[Placed]:
     """Describe the parameters on this rank, each once. Collective over the world."""
     reshard(model)
+    together(groups.world, lambda: _check_meshes(model, groups))
     tie_of = {name: tie for tie in ties for name in tie.names}
     found = {}
     for name, parameter in model.named_parameters():
         tie = tie_of.get(name, Tie((name,), (groups.position.stage,)))
         found[tie.names[0]] = (parameter, (tie.stages, _replicated_along(parameter)))
     needed = groups.world.gather_objects({key for _, key in found.values()})
-    holders = {key: groups.along("stage", *key[1], stages=key[0]) for key in sorted(set().union(*needed))}
-    return [Placed(name, parameter, holders[key]) for name, (parameter, key) in found.items()]
+    contexts = {
+        (stages, axes): [groups.along("stage", *some, stages=stages) for some in (axes, set(axes) - {"data"})]
+        for stages, axes in sorted(set().union(*needed))
+    }
+    return [Placed(name, parameter, *contexts[key]) for name, (parameter, key) in found.items()]
 
 
 def align(placed: Sequence[Placed], buffers: Sequence[Tensor], groups: Groups) -> None:
     """Give every rank the first replica's values. Tensors that already agree don't travel."""
-    # Stages that share parameters must enter their common contexts in one order.
-    for holders in sorted({item.holders for item in placed}, key=lambda context: context.ranks):
-        held = sorted((item for item in placed if item.holders is holders), key=lambda item: item.name)
-        _copy_from_first([item.parameter for item in held], holders)
+    for holders, parameters in by_context((item.holders, item.name, item.parameter) for item in placed):
+        _copy_from_first(parameters, holders)
     _copy_from_first(buffers, groups.data)
     _copy_from_first([*(item.parameter for item in placed), *buffers], groups.peers)
 
@@ -117,14 +164,23 @@ def _copy_from_first(tensors: Sequence[Tensor], context: Context) -> None:
                 context.broadcast(local(tensor)).wait()
 
 
+def _check_meshes(model: nn.Module, groups: Groups) -> None:
+    expected = {name: groups.along(axis).ranks for name, axis in MESH_AXES.items()}
+    for name, parameter in model.named_parameters():
+        if isinstance(parameter, DTensor):
+            mesh = parameter.device_mesh
+            dimensions = mesh.mesh_dim_names or range(mesh.ndim)
+            found = {each: tuple(get_process_group_ranks(mesh.get_group(each))) for each in dimensions}
+            if not found.items() <= expected.items():
+                raise ValueError(
+                    f"Parameter {name} is sharded over the ranks {found}, but this replica's are {expected}. Shard "
+                    'over `self.device_mesh`, as in `fully_shard(module, mesh=self.device_mesh["data_parallel"])`.'
+                )
+
+
 def _replicated_along(parameter: Tensor) -> tuple[Axis, ...]:
     sharded = set()
     if isinstance(parameter, DTensor):
         names = parameter.device_mesh.mesh_dim_names or ()
-        if not names or not set(names) <= set(MESH_AXES):
-            raise ValueError(
-                f"A parameter is sharded over a mesh with dimensions {names}. Shard over `self.device_mesh`, "
-                f"whose dimensions are {tuple(MESH_AXES)}."
-            )
         sharded = {name for name, how in zip(names, parameter.placements, strict=True) if not how.is_replicate()}
     return tuple(axis for name, axis in MESH_AXES.items() if name not in sharded)

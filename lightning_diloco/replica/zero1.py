@@ -1,0 +1,181 @@
+"""ZeRO-1: each data rank of a replica keeps and steps one share of the inner optimizer's state."""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import wraps
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+from torch.optim import Optimizer
+
+from lightning_diloco.comm.buckets import check_cap
+from lightning_diloco.comm.context import Context
+from lightning_diloco.comm.placement import flat_views, local
+from lightning_diloco.comm.shares import gather_shares, mean_of_own_shares
+from lightning_diloco.replica.gradients import local_gradients, with_gradients
+
+_ELEMENT_WISE = (
+    *(optim.Adadelta, optim.Adagrad, optim.Adam, optim.Adamax, optim.AdamW, optim.ASGD),
+    *(optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop, optim.SGD),
+)
+# Cutting a tensor multiplies the fixed cost of its step, which dominates below this many values.
+_SMALL_TENSOR = 2**15
+
+
+@dataclass(frozen=True, kw_only=True)
+class ZeRO1:
+    """Splits the inner optimizer's state over a replica's data ranks.
+
+    Args:
+        reduce_scatter_bucket_mb: The most gradient in one message, all ranks' shares together. 0 is one tensor each.
+        all_gather_bucket_mb: The same for the updated parameters.
+    """
+
+    reduce_scatter_bucket_mb: float = 4
+    all_gather_bucket_mb: float = 4
+
+    def __post_init__(self) -> None:
+        for name, cap in vars(self).items():
+            check_cap(name, cap)
+
+
+class ShardedStep:
+    """Makes `optimizer` step only this rank's share of each parameter, and gives it `owned_range` and `sharded_step`.
+
+    The optimizer stays the object that schedulers and callbacks know. Between steps its groups list the whole
+    parameters, and its state holds flat shares. `tied` parameters are cut alike on every stage that has them.
+    """
+
+    def __init__(self, optimizer: Optimizer, options: ZeRO1, data: Context, tied: Collection[Tensor] = ()) -> None:
+        check_element_wise(optimizer)
+        self._optimizer, self._options, self._data, self._tied = optimizer, options, data, set(tied)
+        self._sizes: dict[Tensor, list[int]] = {}
+        self._loads = [0] * data.size
+        self._whole_step = optimizer.step
+        # Clipping needs the averaged gradients, which exist only inside the step. Each gets them by parameter.
+        self.before_next_step: list[Callable[[dict[Tensor, Tensor]], None]] = []
+
+        @wraps(self._whole_step)
+        def step(_: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
+            return self._step(closure, **kwargs)
+
+        vars(optimizer).update(step=MethodType(step, optimizer), owned_range=self.owned_range, sharded_step=self)
+        self._adopt_parameters()
+
+    def owned_range(self, parameter: Tensor) -> tuple[int, int]:
+        """(start, stop) of this rank's share in the parameter's flat local part."""
+        if parameter not in self._sizes:
+            self._adopt_parameters()
+        sizes = self._sizes[parameter]
+        start = sum(sizes[: self._data.rank])
+        return start, start + sizes[self._data.rank]
+
+    def _adopt_parameters(self) -> list[Tensor]:
+        """List the optimizer's parameters, and share out the new ones, by their shapes alone."""
+        parameters = [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
+        if len(parameters) == len(self._sizes) and all(parameter in self._sizes for parameter in parameters):
+            return parameters
+        count = self._data.size
+        # Whole tensors this small leave the shares within about 3% of each other.
+        small = min(_SMALL_TENSOR, sum(parameter.numel() for parameter in parameters) // (32 * count))
+        for parameter in (parameter for parameter in parameters if parameter not in self._sizes):
+            owners = list(range(count))
+            if parameter not in self._tied:
+                owners.sort(key=self._loads.__getitem__)
+                owners = owners[:1] if parameter.numel() <= small else owners
+            self._sizes[parameter] = _deal(local(parameter).numel(), owners, count)
+            # Loads count whole tensors, so that tensor ranks with uneven shards make the same choices.
+            for rank, size in enumerate(_deal(parameter.numel(), owners, count)):
+                self._loads[rank] += size
+            self._cut_state(parameter)
+        return parameters
+
+    def _cut_state(self, parameter: Tensor) -> None:
+        """Some optimizers, such as Adagrad, build their state in their constructor."""
+        start, stop = self.owned_range(parameter)
+        state = self._optimizer.state.pop(parameter, {})
+        for key, value in state.items():
+            if key != "step" and isinstance(value, Tensor) and value.shape == parameter.shape:
+                state[key] = local(value).reshape(-1)[start:stop].clone()
+        if state and stop > start:
+            self._optimizer.state[parameter] = state
+
+    def _step(self, closure: Callable[[], Any] | None, **kwargs: Any) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        used = with_gradients(self._adopt_parameters(), self._data)
+        sizes = [self._sizes[parameter] for parameter in used]
+        gradients = [gradient.reshape(-1) for gradient in local_gradients(used)]
+        means = mean_of_own_shares(self._data, gradients, sizes, self._options.reduce_scatter_bucket_mb)
+        while self.before_next_step:
+            self.before_next_step.pop(0)({used[index]: mean for index, mean in means.items()})
+        # Views last one step: moving or converting a model replaces its parameters' memory.
+        with flat_views(used) as views:
+            shares = {}
+            for index, mean in means.items():
+                shares[used[index]] = share = views[index][slice(*self.owned_range(used[index]))]
+                share.grad = mean
+            with _showing(self._optimizer, shares):
+                self._whole_step(**kwargs)
+            gather_shares(self._data, views, sizes, self._options.all_gather_bucket_mb)
+        return loss
+
+
+def _deal(values: int, owners: Sequence[int], ranks: int) -> list[int]:
+    """Sizes by rank that differ by at most one among the `owners`, the first of which take the remainder."""
+    sizes = [0] * ranks
+    for place, owner in enumerate(owners):
+        sizes[owner] = values // len(owners) + (place < values % len(owners))
+    return sizes
+
+
+@contextmanager
+def _showing(optimizer: Optimizer, shares: dict[Tensor, Tensor]) -> Iterator[None]:
+    """Let the optimizer see these shares in place of its parameters."""
+    state, listed = optimizer.state, [group["params"] for group in optimizer.param_groups]
+    optimizer.state = defaultdict(dict, {share: state[key] for key, share in shares.items() if key in state})
+    for group in optimizer.param_groups:
+        group["params"] = [shares[parameter] for parameter in group["params"] if parameter in shares]
+    try:
+        yield
+    finally:
+        state.update({key: optimizer.state[share] for key, share in shares.items() if share in optimizer.state})
+        optimizer.state = state
+        for group, parameters in zip(optimizer.param_groups, listed, strict=True):
+            group["params"] = parameters
+
+
+def check_element_wise(optimizer: Optimizer) -> None:
+    """Trying a class on a matrix and on flat pieces of it finds what no list of names would: LAMB, Shampoo, ..."""
+    if type(optimizer) in _ELEMENT_WISE:
+        return
+    try:
+        for group in optimizer.param_groups:
+            start = torch.linspace(-1, 2, 12, dtype=torch.float32, device="cpu")
+            results = [_try_steps(optimizer, group, pieces) for pieces in ([start.view(3, 4)], start.split([5, 7]))]
+            if not torch.allclose(*results, rtol=1e-4, atol=1e-6):
+                raise ValueError("it gives another result on pieces than on the whole")
+    except Exception as error:
+        raise ValueError(
+            f"ZeRO-1 steps flat pieces of tensors, so it needs an element-wise optimizer such as SGD or AdamW. "
+            f"`{type(optimizer).__name__}` failed a trial on such pieces ({error}). Use it without `zero1`."
+        ) from error
+
+
+def _try_steps(optimizer: Optimizer, group: dict[str, Any], pieces: Sequence[Tensor]) -> Tensor:
+    parameters = [torch.nn.Parameter(piece.clone()) for piece in pieces]
+    accepted = inspect.signature(type(optimizer)).parameters
+    options = {key: value for key, value in group.items() if key not in ("param_names", "fused", "capturable")}
+    # A scheduler's warm-up may have set the learning rate to 0, at which every optimizer would pass.
+    options |= {"params": parameters, "lr": 0.1}
+    trial = type(optimizer)([options], **{key: options[key] for key in options.keys() - {"params"} if key in accepted})
+    for step in range(3):
+        for parameter, piece in zip(parameters, pieces, strict=True):
+            parameter.grad = (3 * piece + step).sin()
+        trial.step()
+    return torch.cat([parameter.detach().flatten() for parameter in parameters])
