@@ -1,0 +1,65 @@
+"""Draws the saved results of `speed` and `time_to_loss`."""
+
+import argparse
+import statistics
+from pathlib import Path
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from benchmarks import report
+
+STYLES = {
+    "diloco-int4-streaming": {"label": "lightning-diloco, int4 + streaming", "color": "#0072b2", "linewidth": 2.6},
+    "diloco": {"label": "lightning-diloco, defaults", "color": "#56b4e9", "linewidth": 2.6},
+    "torchft-streaming": {"label": "torchft, streaming", "color": "#d55e00", "linestyle": "--"},
+    "torchft": {"label": "torchft", "color": "#e69f00", "linestyle": "--"},
+    "post-local-sgd": {"label": "post-local SGD", "color": "#009e73", "linestyle": ":"},
+    "ddp": {"label": "Lightning DDP", "color": "#444444"},
+}
+
+
+def draw_speed(axes: Axes) -> None:
+    runs = {run["method"]: run for run in report.load("speed_*")}
+    for method, style in STYLES.items():
+        if run := runs.get(method):
+            points = sorted((row["mbit"], 100 * row["share"]) for row in run["rows"])
+            axes.plot(*zip(*points, strict=True), marker="o", markersize=4, **style)
+    rows = [row for run in runs.values() for row in run["rows"]]
+    rates = sorted({row["mbit"] for row in rows})
+    axes.set_xscale("log")
+    axes.set_xticks(rates, list(map(str, rates)))
+    axes.minorticks_off()
+    axes.set_ylim(bottom=0)
+    step_ms = round(1000 * statistics.mean(row["no_sync_step_seconds"] for row in rows), -1)
+    job = f"{next(iter(runs.values()))['model_bytes'] / 4e6:.1f}M parameters, {step_ms:.0f} ms steps, 2 replicas"
+    axes.set(xlabel="link (Mbit/s)", ylabel="% of the speed without sync", title=f"Training speed: {job}")
+
+
+def draw_time_to_loss(axes: Axes) -> None:
+    runs = {run["method"]: run for run in report.load("time_to_loss_*")}
+    for method, style in STYLES.items():
+        if run := runs.get(method):
+            axes.plot(run["seconds"], run["loss"], marker="o", markersize=4, markevery=[-1], **style)
+    axes.set_xlim(left=0)
+    title = f"The small task at {next(iter(runs.values()))['mbit']} Mbit/s, 2 replicas"
+    axes.set(xlabel="wall-clock time (s)", ylabel="validation loss", title=title)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--folder", type=Path, default=Path(__file__).parents[1] / "docs" / "images")
+    folder = parser.parse_args().folder
+    for name, draw in (("speed", draw_speed), ("time_to_loss", draw_time_to_loss)):
+        figure = Figure(figsize=(7.5, 4.8), layout="constrained")
+        axes = figure.subplots()
+        draw(axes)
+        axes.grid(alpha=0.25)
+        axes.spines[["top", "right"]].set_visible(False)
+        figure.legend(loc="outside lower center", ncols=3, frameon=False)
+        figure.savefig(folder / f"{name}.png", dpi=110)
+        print(f"Drew {folder / name}.png")
+
+
+if __name__ == "__main__":
+    main()
