@@ -3,6 +3,9 @@
 from lightning_diloco import comm
 from lightning_diloco.checkpoint.weights import load_global_weights
 from lightning_diloco.outer.loop import OuterLoop
+from lightning_diloco.outer.store import StoreExchange
+from lightning_diloco.replica.pipeline import Pipeline
+from lightning_diloco.replica.zero1 import ZeRO1
 from lightning_diloco.trainer.callback import DiLoCoCallback
 from lightning_diloco.trainer.checkpoint_callback import DiLoCoCheckpoint
 from lightning_diloco.trainer.strategy import DiLoCoStrategy
@@ -12,6 +15,9 @@ __all__ = [
     "DiLoCoCheckpoint",
     "DiLoCoStrategy",
     "OuterLoop",
+    "Pipeline",
+    "StoreExchange",
+    "ZeRO1",
     "comm",
     "load_global_weights",
 ]

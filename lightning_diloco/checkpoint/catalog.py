@@ -47,6 +47,8 @@ class Manifest:
     # The latest earlier save of another step, which is kept to fall back on.
     previous: str | None = None
     slurm_job: str | None = None
+    # Types in the hyperparameters that can't be loaded safely. Resuming does without the hyperparameters then.
+    unsafe_hyperparameters: list[str] = field(default_factory=list)
     files: dict[str, str] = field(default_factory=dict)
     version: int = VERSION
 

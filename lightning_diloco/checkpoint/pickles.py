@@ -6,6 +6,7 @@ import datetime
 import io
 import pathlib
 import pickle
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -32,8 +33,19 @@ def dumps(value: object) -> memoryview:
     return buffer.getbuffer()
 
 
-def _admitted() -> Any:
-    return serialization.safe_globals([kind for kind in _INERT if kind not in serialization.get_safe_globals()])
+class _Placeholder:
+    """Swallows whatever a pickle hands to the class or function that it stands for."""
+
+    def __init__(self, *args: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+
+def _admitted(ignored: Collection[str] = ()) -> Any:
+    inert = [kind for kind in _INERT if kind not in serialization.get_safe_globals()]
+    return serialization.safe_globals([*inert, *((_Placeholder, name) for name in ignored)])
 
 
 def refused_types(data: bytes | memoryview) -> list[str]:
@@ -42,9 +54,10 @@ def refused_types(data: bytes | memoryview) -> list[str]:
         return serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data))
 
 
-def loads(data: bytes, url: str, trusted: bool = False) -> Any:
+def loads(data: bytes, url: str, trusted: bool = False, ignored: Collection[str] = ()) -> Any:
+    """Objects of the types named in `ignored` come back as placeholders, which the caller must throw away."""
     try:
-        with _admitted():
+        with _admitted(ignored):
             return torch.load(io.BytesIO(data), map_location="cpu", weights_only=not trusted)
     except Exception as error:
         if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):

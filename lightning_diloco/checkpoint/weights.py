@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_diloco.checkpoint import pickles
-from lightning_diloco.checkpoint.catalog import KEY, SIDES, Catalog, DamagedError, Manifest, check_version
+from lightning_diloco.checkpoint.catalog import KEY, Catalog, DamagedError, Manifest, check_version
 from lightning_diloco.checkpoint.parts import Box, Parts, box_of, read_whole
 from lightning_diloco.checkpoint.storage import Folder, split_url
 from lightning_diloco.comm.placement import Placed, flat_views
@@ -76,10 +76,15 @@ class StoredWeights:
             read_whole(self._whole, key, box, 0, out)
 
 
-def read_main(folder: Folder, name: str, trusted: bool = False) -> dict[str, Any]:
+def is_hyperparameter_key(key: str) -> bool:
+    return key.endswith(("hyper_parameters", "hparams_type"))
+
+
+def read_main(folder: Folder, name: str, trusted: bool = False, manifest: Manifest | None = None) -> dict[str, Any]:
     """An ordinary Lightning checkpoint, or the .ckpt of a save."""
     data, url = folder.read(name), folder.url(name)
-    checkpoint = pickles.loads(data, url, trusted)
+    ignored = manifest.unsafe_hyperparameters if manifest and not trusted else []
+    checkpoint = pickles.loads(data, url, trusted, ignored)
     if not isinstance(checkpoint, dict) or not {"state_dict", KEY} & checkpoint.keys():
         raise ValueError(f"{url} is no Lightning checkpoint: it has no `state_dict`.")
     if KEY in checkpoint:
@@ -87,21 +92,18 @@ def read_main(folder: Folder, name: str, trusted: bool = False) -> dict[str, Any
         # torch.load doesn't check the archive's own checksums.
         if damaged := zipfile.ZipFile(io.BytesIO(data)).testzip():
             raise DamagedError(f"{url} does not match its checksum, in {damaged}.")
-    return checkpoint
-
-
-def side_of(checkpoint: Mapping[str, Any]) -> str:
-    return checkpoint[KEY]["side"].removeprefix(f"{SIDES}/")
+    return {key: value for key, value in checkpoint.items() if not (ignored and is_hyperparameter_key(key))}
 
 
 def load_global_weights(path: str | os.PathLike, *, storage_options: dict[str, Any] | None = None) -> dict[str, Any]:
     """The `state_dict` of the whole, unsplit model in a checkpoint of any layout. Needs no process group."""
     folder, name = split_url(path, storage_options)
-    checkpoint = read_main(folder, name)
+    catalog = Catalog(folder)
+    side = str(catalog.pointer(name))
+    checkpoint = read_main(folder, name, manifest=next(catalog.manifests([side]), None))
     if "state_dict" in checkpoint:
         return checkpoint["state_dict"]
-    catalog = Catalog(folder)
-    manifest = catalog.manifest(side_of(checkpoint))
+    manifest = catalog.manifest(side)
     catalog.verify(manifest)
     parts = Parts(catalog.side(manifest.side), manifest.topology["world_size"])
     return dict(StoredWeights({}, parts, manifest).state_dict())

@@ -75,7 +75,7 @@ class GlobalWeights:
             moving += sorted(names & self.trained)
             self.trained -= names
             segment.stage()
-        return moving
+        return sorted(moving)
 
     def overwrite_local(self) -> None:
         """`x = G`, for every parameter and buffer."""

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 from lightning_diloco.trainer import rng
 from lightning_diloco.trainer.internals import replaced
-from lightning_diloco.trainer.internals_resume import SAMPLER_LINKS
+from lightning_diloco.trainer.internals_resume import SAMPLER_LINKS, drawing_order_once
 
 _END = object()
 
@@ -76,7 +76,7 @@ class Tracked:
             self._yielded += 1
             yield batch
             self._before_read_ahead = self._snapshot() if self.reads_ahead and is_stateful(self.loader) else None
-            batch = next(self._iterator or iter(()), _END)
+            batch = _END if self._iterator is None else next(self._iterator, _END)
         self._iterator = None
         if self._before_read_ahead is not None:
             self._before_read_ahead["complete"] = True
@@ -100,6 +100,7 @@ class Tracked:
         if isinstance(self.loader, DataLoader):
             seed = int(torch.empty((), dtype=torch.int64).random_(generator=self.loader.generator))
             undo.enter_context(replaced(self.loader, "generator", torch.Generator().manual_seed(seed)))
+            undo.enter_context(drawing_order_once(self.loader))
 
     def _start(self) -> Any:
         self._yielded, self._opening = 0, rng.capture(self._device, self._generators)

@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 from weakref import proxy
 
 import torch
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loops import fit_loop
@@ -127,6 +128,15 @@ def tracking_loaders(trainer: Trainer, track: Track) -> AbstractContextManager[N
         return _LazyFetcher(track) if isinstance(fetcher, _PrefetchDataFetcher) else fetcher
 
     return wrapped(trainer.fit_loop, "setup_data", lambda: replaced(fit_loop, "_select_data_fetcher", select_lazy))
+
+
+def drawing_order_once(loader: Any) -> AbstractContextManager[None]:
+    """Lightning's sampler wrapper draws a new order at every `iter`, and torchdata calls that twice on resuming."""
+    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    if not isinstance(sampler, DistributedSamplerWrapper):
+        return nullcontext()
+    sampler.dataset.reset()  # type: ignore[attr-defined]
+    return replaced(sampler.dataset, "reset", do_nothing)
 
 
 def around_training(trainer: Trainer, around: Callable[[], AbstractContextManager]) -> AbstractContextManager[None]:

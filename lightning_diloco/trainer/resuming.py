@@ -142,7 +142,7 @@ class SaveSource(Source):
     def __init__(self, strategy: "DiLoCoStrategy", found: Candidate, trusted: bool) -> None:
         assert found.manifest is not None
         self.manifest, side = found.manifest, Catalog(found.folder).side(found.manifest.side)
-        super().__init__(strategy, found.url, {"state_dict": {}} | read_main(side, MAIN, trusted))
+        super().__init__(strategy, found.url, {"state_dict": {}} | read_main(side, MAIN, trusted, self.manifest))
         self._parts = Parts(side, self.manifest.topology["world_size"], trusted)
         if self.fitting and self.manifest.resumable:
             self._read_values(Topology(**self.manifest.topology))
@@ -165,7 +165,7 @@ class SaveSource(Source):
             self._outer["by_name"]["local_buffers"] |= own_buffers if replica == self._replica else {}
         if then != now and self.progress.pop("gradients"):
             self.losses.append("the gradients of an unfinished accumulation")
-        if self.progress["data_shards"] != self.strategy.data_shard[1]:
+        if not same_shards:
             del self.progress["random"], self.progress["data"]
             self.losses.append("the exact position in the data and the random state")
         if self._outer["replicas"] != self.strategy.num_replicas:

@@ -102,7 +102,7 @@ class Run:
         elif "data" not in progress:
             if within_epoch:
                 # Lightning's sampler deals the same order to any number of shards, so about the same samples are left.
-                shards = self._strategy.data_shard[1]
+                shards = self._strategy.topology.data_shard(0)[1]
                 batches = min(batches * progress.get("data_shards", shards) // shards, trainer.num_training_batches)
                 batches -= batches % trainer.accumulate_grad_batches
                 internals_resume.set_batches_this_epoch(trainer, int(batches))

@@ -16,6 +16,7 @@ from lightning_diloco.checkpoint import pickles
 from lightning_diloco.checkpoint.catalog import KEY, SIDES, VERSION, Catalog, Manifest
 from lightning_diloco.checkpoint.storage import Folder, split_url
 from lightning_diloco.checkpoint.upload import Staging, Upload
+from lightning_diloco.checkpoint.weights import is_hyperparameter_key
 from lightning_diloco.comm.groups import together
 from lightning_diloco.outer.header import Flag
 from lightning_diloco.trainer import slurm
@@ -58,7 +59,6 @@ class Saver:
         self._staging = Staging()
         self._request: Request | None = None
         self._in_flight: tuple[Upload, Place, Request] | None = None
-        self._has_checked_types = False
         # The file and the save that this run resumed from. Neither is ever removed.
         self.resumed_url: str | None = None
         self.resumed: Manifest | None = None
@@ -149,7 +149,15 @@ class Saver:
         main = self._main(checkpoint, manifest) if rank == 0 else None
         self._staging.finish()
         blob = pickles.dumps(values)
-        self._check_types(blob, main)
+        if main is not None:
+            hyperparameters = {key: value for key, value in main.items() if is_hyperparameter_key(key)}
+            manifest.unsafe_hyperparameters = pickles.refused_types(pickles.dumps(hyperparameters))
+            # Better to hear of this at the first save than at the first resume.
+            if refused := pickles.refused_types(blob):
+                rank_zero_warn(
+                    f"Checkpoints hold {refused}, which resuming won't load, because that could run code. Store "
+                    "plain values instead, or admit the classes with `torch.serialization.add_safe_globals`."
+                )
 
         def after_commit() -> None:
             self.seconds = time.monotonic() - started
@@ -167,17 +175,6 @@ class Saver:
         if "state_dict" in main and hasattr(checkpoint["state_dict"], "_metadata"):
             main["state_dict"]._metadata = checkpoint["state_dict"]._metadata
         return main | {KEY: {"version": VERSION, "side": f"{SIDES}/{manifest.side}"}}
-
-    def _check_types(self, blob: memoryview, main: dict[str, Any] | None) -> None:
-        """Better to hear of this at the first save than at the first resume."""
-        if main is not None and not self._has_checked_types:
-            self._has_checked_types = True
-            hyperparameters = pickles.dumps({key: value for key, value in main.items() if "hyper_parameters" in key})
-            if refused := sorted({*pickles.refused_types(blob), *pickles.refused_types(hyperparameters)}):
-                rank_zero_warn(
-                    f"Checkpoints hold {refused}, which resuming won't load, because that could run code. Store plain "
-                    "values instead, or admit the classes with `torch.serialization.add_safe_globals`."
-                )
 
     def _save_ordinary(self, checkpoint: dict[str, Any], folder: Folder, name: str, lacks_state: bool) -> None:
         if lacks_state:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from lightning_diloco.checkpoint import optimizers
 from lightning_diloco.checkpoint.parts import Piece, box_of
-from lightning_diloco.checkpoint.weights import describe_shards
+from lightning_diloco.checkpoint.weights import describe_shards, is_hyperparameter_key
 from lightning_diloco.comm.placement import Slice, local, reshard
 from lightning_diloco.outer import state
 from lightning_diloco.trainer import internals_resume, rng
@@ -14,8 +14,8 @@ from lightning_diloco.trainer import internals_resume, rng
 if TYPE_CHECKING:
     from lightning_diloco.trainer.strategy import DiLoCoStrategy
 
-# Entries of Lightning's checkpoint that are the same on all ranks, or that go into pieces.
-_NOT_PER_RANK = ("state_dict", "current_model_state", "optimizer_states", "hyper_parameters", "hparams_type")
+# Entries of Lightning's checkpoint that go into the .ckpt alone, or into pieces.
+_NOT_PER_RANK = ("state_dict", "current_model_state", "optimizer_states")
 
 
 def take_part(
@@ -36,7 +36,11 @@ def take_part(
         ]
         own = [part for part in slices if part.kind in state.PER_REPLICA and resumable]
     if resumable:
-        values["trainer"] = {key: value for key, value in checkpoint.items() if key not in _NOT_PER_RANK}
+        values["trainer"] = {
+            key: value
+            for key, value in checkpoint.items()
+            if key not in _NOT_PER_RANK and not is_hyperparameter_key(key)
+        }
         values["progress"] = _progress(strategy)
         values["optimizers"] = []
         for index, (optimizer, saved) in enumerate(
@@ -71,7 +75,7 @@ def _progress(strategy: "DiLoCoStrategy") -> dict[str, Any]:
         "phase": "validation" if trainer.validating else "batch" if batch_is_open else "done",
         "random": strategy.training_rng or rng.capture(strategy.root_device),
         "data": run.data.state(),
-        "data_shards": strategy.data_shard[1],
+        "data_shards": strategy.topology.data_shard(0)[1],
         "metrics": {name: value.detach().cpu() for name, value in internals_resume.known_metrics(trainer).items()},
         "gradients": {item.name: local(item.parameter.grad) for item in with_gradients},  # type: ignore[arg-type]
         # Only changes, so that a resumed script may still freeze other parameters.

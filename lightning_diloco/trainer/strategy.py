@@ -21,6 +21,9 @@ from lightning_diloco.outer.agreement import require_same
 from lightning_diloco.outer.engine import Engine
 from lightning_diloco.outer.header import Flag
 from lightning_diloco.outer.settings import OptimizerCallable, Settings
+from lightning_diloco.outer.store import StoreExchange
+from lightning_diloco.replica.pipeline import Pipeline
+from lightning_diloco.replica.zero1 import ZeRO1
 from lightning_diloco.trainer import checks, internals_resume, rng, signals
 from lightning_diloco.trainer.callback import DiLoCoCallback
 from lightning_diloco.trainer.folders import Folders
@@ -49,6 +52,10 @@ class DiLoCoStrategy(ReplicaStrategy):
         compression: "bf16", "int8" or "int4".
         fragments: Parts of the model that are synced at staggered steps, each once a round.
         overlap_steps: Steps for which training goes on while a fragment is exchanged.
+        zero1: Splits the inner optimizer's state over a replica's data ranks.
+        tensor_parallel_size: Size of the "tensor_parallel" dimension of `self.device_mesh`.
+        pipeline: Splits the model into the stages that `configure_pipeline` returns.
+        exchange: Makes this job one replica of a run that meets in a bucket.
     """
 
     strategy_name = "diloco"
@@ -70,7 +77,10 @@ class DiLoCoStrategy(ReplicaStrategy):
         compression: Literal["bf16", "int8", "int4"] | None = None,
         fragments: int = 1,
         overlap_steps: int = 0,
-        exchange: Any = None,
+        zero1: ZeRO1 | None = None,
+        tensor_parallel_size: int = 1,
+        pipeline: Pipeline | None = None,
+        exchange: StoreExchange | None = None,
         **kwargs: Any,
     ) -> None:
         self.settings = Settings(
@@ -86,7 +96,14 @@ class DiLoCoStrategy(ReplicaStrategy):
             fragments=fragments,
             overlap_steps=overlap_steps,
         )
-        super().__init__(ranks_per_replica=ranks_per_replica, outer_backend=outer_backend, **kwargs)
+        super().__init__(
+            ranks_per_replica=ranks_per_replica,
+            outer_backend=outer_backend,
+            zero1=zero1,
+            tensor_parallel_size=tensor_parallel_size,
+            pipeline=pipeline,
+            **kwargs,
+        )
         self.exchange = exchange
         # Exists from the start of training, and outlives `fit` so that its state can still be saved.
         self.engine: Engine | None = None
@@ -117,10 +134,12 @@ class DiLoCoStrategy(ReplicaStrategy):
     def data_shard(self) -> tuple[int, int]:
         """(index, count) that an iterable dataset or a hand-made sampler must shard by."""
         index, count = self.topology.data_shard(self.global_rank)
+        trainer = self.lightning_module and self.lightning_module.trainer
+        # Nothing is reduced across sites, so each evaluates all of the data.
+        if not self.exchange or (trainer and (trainer.evaluating or trainer.sanity_checking or trainer.predicting)):
+            return index, count
         # By site first, so that the shards are disjoint however many data ranks each site has.
-        return (
-            (self.replica + index * self.num_replicas, count * self.num_replicas) if self.exchange else (index, count)
-        )
+        return self.replica + index * self.num_replicas, count * self.num_replicas
 
     @property
     @override
