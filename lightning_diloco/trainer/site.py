@@ -12,6 +12,8 @@ from lightning_diloco.outer.header import Flag
 from lightning_diloco.outer.store.crew import PreemptedError
 from lightning_diloco.outer.store.engine import StoreEngine
 from lightning_diloco.trainer import internals
+from lightning_diloco.trainer.checkpoint_callback import DiLoCoCheckpoint
+from lightning_diloco.trainer.stock_callbacks import of_kind
 
 if TYPE_CHECKING:
     from lightning_diloco.trainer.strategy import DiLoCoStrategy
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
 
 def join(strategy: "DiLoCoStrategy", engine: StoreEngine) -> None:
     """A failure here saves nothing, because nothing has been trained yet."""
+    for callback in of_kind(strategy.module.trainer, DiLoCoCheckpoint):
+        callback.begin(engine.steps)  # the flags depend on its clock
     engine.crew.own_flags = strategy.own_flags
     try:
         engine.join({"max_steps": strategy.module.trainer.max_steps})

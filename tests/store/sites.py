@@ -12,11 +12,16 @@ import torch
 from lightning_diloco.outer.store import StoreExchange, describe_run, is_run
 from tests.ranks import Job, succeeded
 from tests.rigs.tools import wait_until
-from tests.training import Regressor, assert_identical, make_trainer, weights_of
+from tests.training import OneWeight, Regressor, assert_identical, make_trainer, weights_of
 
 FAST = {"sync_every": 3, "momentum_warmup_steps": 6}
 # Long enough that no site is ever left behind. Nothing waits for it unless a test is failing.
 PATIENT = 600
+
+
+class Worked(OneWeight):
+    def __init__(self, seed):
+        super().__init__()
 
 
 class Script(L.Callback):
@@ -80,10 +85,6 @@ def send(number, trainer):
 
 def die(trainer):
     send(signal.SIGKILL, trainer)
-
-
-def touch(path, trainer):
-    Path(path).touch()
 
 
 def await_file(path, trainer=None):

@@ -8,18 +8,14 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping
 from torch import nn
+from torch.utils.data import DataLoader
 
-from lightning_diloco import OuterLoop
+from lightning_diloco import OuterLoop, ZeRO1
 from lightning_diloco.outer.store import StoreExchange, describe_run, read_global_weights
 from tests.ranks import Job, succeeded
 from tests.rigs.tools import wait_until
-from tests.store.sites import FAST, PATIENT, assert_matches, both, results, start
-from tests.training import WORKED, OneWeight, Regressor, assert_identical, reference
-
-
-class Worked(OneWeight):
-    def __init__(self, seed):
-        super().__init__()
+from tests.store.sites import FAST, PATIENT, Worked, assert_matches, both, results, start
+from tests.training import WORKED, Regressor, assert_identical, reference
 
 
 def test_sites_that_start_apart_match_the_reference(bucket):
@@ -63,6 +59,34 @@ def test_sites_are_weighed_by_their_samples(tmp_path):
     # d = (0.2 * 2 + 0.6 * 6) / 8 = 0.5
     assert first["weights"]["weight"].item() == pytest.approx(1 - 0.7 * 1.9 * 0.5)
     assert [replica["share"] for replica in describe_run(tmp_path)["replicas"]] == [0.25, 0.75]
+
+
+class Reader(Regressor):
+    """Notes which samples it trains on and scores."""
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.scored = {"trained": [], "validated": []}
+
+    def training_step(self, batch, batch_idx):
+        self.scored["trained"] += batch[0][:, 0].tolist()
+        return self.loss(batch)
+
+    def validation_step(self, batch, batch_idx):
+        self.scored["validated"] += batch.tolist()
+
+    def val_dataloader(self):
+        return DataLoader(range(6))
+
+
+def test_unlike_sites_train_on_disjoint_data_and_each_validate_on_all(tmp_path):
+    options = {"model": Reader, "max_steps": 6, "limit_val_batches": 1.0, "val_check_interval": 6}
+    jobs = start(tmp_path, 0, **options), start(tmp_path, 1, ranks=2, strategy=FAST | {"zero1": ZeRO1()}, **options)
+    alone, first, second = (outcome.value for job in jobs for outcome in succeeded(job.wait()))
+    assert_identical(alone["weights"], first["weights"], second["weights"])
+    assert len({sample for rank in (alone, first, second) for sample in rank["scored"]["trained"]}) == 3 * 6 * 4
+    assert sorted(first["scored"]["validated"] + second["scored"]["validated"]) == alone["scored"]["validated"]
+    assert alone["scored"]["validated"] == list(range(6))
 
 
 class FineTuner(Regressor):

@@ -33,7 +33,8 @@ def should_send(sighting: Sighting, now: float, steps: int, pace: float, grace: 
     if seen.step < steps or not sighting.is_awaited or (isinstance(seen, Manifest) and not seen.final):
         return True
     is_slower = isinstance(seen, Marker) and 0 < SLOWER * seen.pace < pace
-    return now - sighting.since + (seen.step - steps) * pace > grace / (100 if is_slower else 2)
+    needed = (seen.step - steps) * pace
+    return (is_slower and needed > grace / 100) or now - sighting.since + needed > grace / 2
 
 
 class Agent:

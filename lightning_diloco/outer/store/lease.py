@@ -66,8 +66,7 @@ class Lease:
     def hold(self, index: int | None) -> None:
         """Ask clean-up to keep the snapshot `index` and what follows it, for as long as this job lives."""
         self._beat.loading = index
-        if index is not None:
-            self._write()
+        self._write()
 
     def _keep_beating(self) -> None:
         try:

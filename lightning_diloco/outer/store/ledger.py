@@ -57,6 +57,14 @@ class Ledger:
     def write(self, name: str, data: bytes = b"") -> None:
         self._insist(self.store.write, name, data)
 
+    def write_verified(self, name: str, data: bytes) -> None:
+        """For files that others may have no substitute for."""
+        for _ in range(5):
+            self.write(name, data)
+            if self.read(name) in (data, None):  # None: clean-up has overtaken it
+                return
+        raise UnusableError(f"{self.store.url(name)} reads back damaged, however often it is written.")
+
     def create(self, name: str, data: bytes) -> bool:
         return self._insist(self.store.create, name, data)
 

@@ -54,7 +54,7 @@ class Site:
         self.check_lease = self._lease.check
         # What this job waits for, and until when that wait is bound to last.
         self.waiting_for, self.waiting_until = "the store", -math.inf
-        self._is_first_sync, self._announced, self._misses = True, -1, 0
+        self._announced, self._misses = -1, 0
 
     def join(self, check: Callable[[Run], None], origin: Callable[[], Origin]) -> None:
         """Take the replica number, begin the run if nobody has, and reach its current state."""
@@ -66,6 +66,7 @@ class Site:
         check(self.run)
         self._upkeep = Upkeep(self.ledger, self._clock, self.run, self.replica, self._lease.incarnation, self._grace)
         self.restore()
+        self._joined_at = self.head.next_index
 
     def sync(self, marker: Marker, payload: bytes) -> None:
         """Offer a payload for the next sync, and apply its manifest. A job that came too late catches up."""
@@ -79,7 +80,6 @@ class Site:
                 self.ledger.write(self._post(index, "payload"), payload)
             self.ledger.write(self._post(index, READY), marker.dump())
             self._decide(index, known)
-        self._is_first_sync = False
         if self.head.next_index == index:
             self._follow(known)
         self._misses = 0 if self.is_attending else self._misses + (self._announced >= index)
@@ -111,7 +111,7 @@ class Site:
 
     @property
     def has_to_announce(self) -> bool:
-        is_expected = self.is_attending and not self._is_first_sync
+        is_expected = self.is_attending and self.head.next_index > self._joined_at
         return not (is_expected or self.head.manifest.final or self._announced >= self.head.next_index)
 
     def announce(self) -> None:
@@ -189,9 +189,7 @@ class Site:
         before = Manifest(own.first_sync - 1, own.step, own.state.digest, [], expected, [0] * replicas)
         snapshot = upload_state(self.ledger, Head(own.state, before), self.replica, self._lease.incarnation)
         run = Run(own.settings, own.model, snapshot, records.checksum(own.frozen))
-        self.ledger.write(run.frozen_name, own.frozen)
-        self.ledger.verified(run.frozen_name, run.frozen_checksum)
-        self.ledger.verified(snapshot.name("safetensors"), snapshot.checksum)
+        self.ledger.write_verified(run.frozen_name, own.frozen)
         if not self.ledger.create(records.RUN, run.dump()):
             self.ledger.remove(run.frozen_name)
             self.ledger.remove(snapshot.name("safetensors"))
@@ -226,8 +224,8 @@ class Site:
             self._clock.sleep(pause)
 
     def _expected(self, posts: Posts) -> set[int]:
-        # At a job's first sync, those that left may well be restarting too.
-        left = {} if self._is_first_sync else posts.of_kind(LEFT)
+        # Those that left before this job came may well be restarting too.
+        left = posts.of_kind(LEFT) if self.head.next_index > self._joined_at + 1 else {}
         staying = {m.replica for m in self.head.manifest.attending if left.get(m.replica, -1) < m.incarnation}
         return staying | posts.of_kind(COMING).keys()
 
@@ -248,7 +246,8 @@ class Site:
             raise NoneFiniteError
         votes = Counter(marker.base for marker in markers if not marker.excuse)
         if votes and votes[self.head.state.digest] * 2 <= votes.total():
-            self.restore(doubt=index)  # the fault may be this job's
+            log.warning(f"DiLoCo: the sites' global weights differ. Replica {self.replica} reloads its own, in case.")
+            self.restore(doubt=index)
             if self.head.next_index != index:
                 return
         last, own = self.head.manifest, self.head.state.digest

@@ -16,7 +16,7 @@ log = logging.getLogger("lightning_diloco")
 def upload_state(ledger: Ledger, head: Head, replica: int, incarnation: int) -> Snapshot:
     data = head.state.dump()
     snapshot = Snapshot(replica, incarnation, head.manifest, head.state.digest, records.checksum(data))
-    ledger.write(snapshot.name("safetensors"), data)
+    ledger.write_verified(snapshot.name("safetensors"), data)
     return snapshot
 
 
@@ -48,7 +48,7 @@ class Upkeep:
         if head.next_index > self._published:
             self._published = head.next_index
             snapshot = upload_state(self._ledger, head, *self._job)
-            self._ledger.write(snapshot.name("json"), snapshot.dump())
+            self._ledger.write_verified(snapshot.name("json"), snapshot.dump())
             self._clean_up(min([head.next_index - 1, *self._being_loaded()]))
 
     def _clean_up(self, highest: int) -> None:

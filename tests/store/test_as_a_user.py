@@ -1,0 +1,56 @@
+"""Sites as they are really started: from the example, from YAML and by SLURM."""
+
+import re
+import sys
+
+import pytest
+from jsonargparse import ArgumentParser
+from lightning.pytorch.strategies import Strategy
+
+from lightning_diloco import load_global_weights
+from lightning_diloco.outer.store import StoreExchange, describe_run, read_global_weights
+from tests.system.commands import ROOT, run
+from tests.training import assert_identical
+
+EXAMPLE = [sys.executable, "-m", "examples.two_sites", "--steps=60"]
+
+
+def assert_one_model(output, url):
+    scores = dict(re.findall(r"site (\d), step +60: perplexity (\S+)", output))
+    assert scores["0"] == scores["1"] and float(scores["0"]) < 40  # an untrained model scores 128
+    assert output.count("replica 0 50%, replica 1 50%") == 2 and describe_run(f"{url}/store")["ended"]
+    saved = [load_global_weights(f"{url}/checkpoints/replica-{replica}/last.ckpt") for replica in (0, 1)]
+    assert_identical(read_global_weights(f"{url}/store"), *saved)
+
+
+@pytest.mark.system
+def test_the_example_trains_one_model(tmp_path):
+    assert_one_model(run(*EXAMPLE, cwd=tmp_path, env={"PYTHONPATH": ROOT}), tmp_path / "runs/two_sites")
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("bucket", ["minio"], indirect=True)
+def test_two_slurm_jobs_train_one_model(bucket, slurm, tmp_path):
+    command = f"srun {' '.join(EXAMPLE)} --url={bucket.url}"
+    jobs = [
+        slurm.submit(f"--nodelist=n{r + 1}", f"--wrap={command} --replica={r}", env={"PYTHONPATH": ROOT}, cwd=tmp_path)
+        for r in (0, 1)
+    ]
+    assert [slurm.wait(job) for job in jobs] == ["COMPLETED"] * 2, [slurm.output(job) for job in jobs]
+    assert_one_model("".join(map(slurm.output, jobs)), bucket.url)
+
+
+def test_yaml_builds_the_exchange_and_opens_no_connection():
+    parser = ArgumentParser(exit_on_error=False)
+    parser.add_argument("--strategy", type=Strategy)
+    config = parser.parse_string("""
+        strategy:
+          class_path: lightning_diloco.DiLoCoStrategy
+          init_args:
+            exchange:
+              class_path: lightning_diloco.StoreExchange
+              init_args: {url: "s3://absent/run", replica: 1, replicas: 3, storage_options: {anon: true}}
+    """)
+    exchange = parser.instantiate(config).strategy.exchange
+    assert isinstance(exchange, StoreExchange)
+    assert (exchange.url, exchange.replica, exchange.storage_options) == ("s3://absent/run", 1, {"anon": True})
