@@ -157,8 +157,8 @@ def check_element_wise(optimizer: Optimizer) -> None:
     try:
         for group in optimizer.param_groups:
             start = torch.linspace(-1, 2, 12, dtype=torch.float32, device="cpu")
-            results = [_try_steps(optimizer, group, pieces) for pieces in ([start.view(3, 4)], start.split([5, 7]))]
-            if not torch.allclose(*results, rtol=1e-4, atol=1e-6):
+            matrix, pieces = (_try_steps(optimizer, group, each) for each in ([start.view(3, 4)], start.split([5, 7])))
+            if not torch.allclose(matrix, pieces, rtol=1e-4, atol=1e-6):
                 raise ValueError("it gives another result on pieces than on the whole")
     except Exception as error:
         raise ValueError(

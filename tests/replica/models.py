@@ -11,6 +11,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_diloco.comm.placement import local, local_offset
+from tests.ranks import run
 from tests.training import make_trainer
 
 FAST = {"sync_every": 3, "momentum_warmup_steps": 6}
@@ -125,6 +126,22 @@ def assemble(ranks_parts):
             whole[where], filled[where] = part, 1
     assert all(filled.all() for filled in seen.values())
     return state
+
+
+def check(ranks_parts, expected, tolerance=1e-5):
+    weights = assemble(ranks_parts)
+    torch.testing.assert_close(weights, dict(expected), rtol=0, atol=tolerance)
+    return weights
+
+
+def run_each(size, scenarios):
+    """Run the functions in `scenarios` in one launch. Returns, by name, a list with each rank's result."""
+    ranks = run(_call_each, size, scenarios)
+    return {name: [results[name] for results in ranks] for name in scenarios}
+
+
+def _call_each(scenarios):
+    return {name: scenario() for name, scenario in scenarios.items()}
 
 
 def trainer_for(strategy, **options):
