@@ -8,7 +8,7 @@ from tests import ranks
 from tests.rigs.network import Link, linked_hosts
 
 # Right after a round, so that the peers too are scored on synced weights.
-VALIDATE_EVERY = 3 * SYNC_EVERY
+VALIDATE_EVERY = 2 * SYNC_EVERY
 DATA = {"validation_windows": 256}
 
 
@@ -24,8 +24,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mbit", type=int, default=20)
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
-    parser.add_argument("--steps", type=int, default=22 * VALIDATE_EVERY)
-    parser.add_argument("--ddp-steps", type=int, default=4 * VALIDATE_EVERY, help="a schedule that fits a like time")
+    parser.add_argument("--steps", type=int, default=15 * VALIDATE_EVERY)
+    parser.add_argument("--ddp-steps", type=int, default=3 * VALIDATE_EVERY, help="fewer, to take about as long")
     options = parser.parse_args()
     for method in options.methods:
         steps = options.ddp_steps if method == "ddp" else options.steps
