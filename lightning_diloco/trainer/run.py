@@ -85,6 +85,9 @@ class Run:
             return
         for callback in of_kind(trainer, ModelCheckpoint):
             internals_resume.mark_step_saved(callback, trainer.global_step)
+            # Without its state, the callback would take the file for another run's and write last-v1.ckpt.
+            if callback.save_last and source.url == os.path.join(callback.dirpath, "last.ckpt"):
+                callback.last_model_path = source.url
         # Lightning fires no `on_train_epoch_start` in an epoch that is under way, and these two depend on it.
         for callback in of_kind(trainer, (ProgressBar, GradientAccumulationScheduler)) if self._continues_epoch else ():
             callback.on_train_epoch_start(trainer, trainer.lightning_module)

@@ -7,12 +7,15 @@ import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from multiprocessing import context
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-_SHIELDED = {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
+# How a parent ends its workers, which no longer obey SIGTERM. No scheduler sends it.
+_DISMISSAL = signal.SIGURG
+_SHIELDED = {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, _DISMISSAL}
 
 
 @contextmanager
@@ -45,6 +48,9 @@ class _Shielded(multiprocessing.process.BaseProcess):
             super().start()
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        # Both `terminate()` and the interpreter's exit go through this.
+        popen = self._popen  # type: ignore[attr-defined]
+        popen.terminate = partial(popen._send_signal, _DISMISSAL)
 
     def run(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, _SHIELDED)
@@ -52,9 +58,7 @@ class _Shielded(multiprocessing.process.BaseProcess):
         super().run()
 
     def _obey_parent(self) -> None:
-        parent: Any = multiprocessing.parent_process()
-        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent.pid:
-            continue
+        signal.sigwait({_DISMISSAL})
         os._exit(0)
 
 
@@ -68,7 +72,7 @@ class _ForkServer(_Shielded, context.ForkServerProcess): ...
 
 
 def shield_workers(loader: object) -> None:
-    if isinstance(loader, DataLoader) and loader.num_workers > 0 and hasattr(signal, "sigwaitinfo"):
+    if isinstance(loader, DataLoader) and loader.num_workers > 0:
         shielded: Any = copy.copy(loader.multiprocessing_context or multiprocessing.get_context())
         shielded.Process = {"fork": _Fork, "spawn": _Spawn, "forkserver": _ForkServer}[shielded.get_start_method()]
         loader.multiprocessing_context = shielded

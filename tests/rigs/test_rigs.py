@@ -19,7 +19,7 @@ def test_proxy_forwards_what_s3fs_sends(bucket, proxy):
     files, data = s3fs.S3FileSystem(), bytes(range(256)) * 50_000
     with files.open(f"{bucket.url}/a b/parts", "wb", block_size=5 * 2**20) as file:
         file.write(data)
-    assert bucket.keys() == ["a b/parts"] and bucket.read("a b/parts") == data
+    assert bucket.names() == ["a b/parts"] and bucket.read("a b/parts") == data
     assert files.size(f"{bucket.url}/a b/parts") == len(data) and files.cat(f"{bucket.url}/a b/parts") == data
     assert proxy.count("PUT", "a b/parts") >= 1
 
@@ -38,17 +38,17 @@ def test_proxy_injects_each_fault(bucket, proxy):
         with pytest.raises(error):
             put(key)
     put("busy3")
-    assert bucket.keys() == ["busy1", "busy3", "unanswered"]
+    assert bucket.names() == ["busy1", "busy3", "unanswered"]
 
     proxy.heal()
     paused = proxy.pause()
     with ThreadPoolExecutor() as pool:
         upload = pool.submit(put, "unseen")
         wait_until(lambda: paused.hits, "the request")
-        seen_while_paused = bucket.keys("unseen")
+        seen_while_paused = bucket.names("unseen")
         proxy.resume()
         upload.result()
-    assert (seen_while_paused, bucket.keys("unseen"), proxy.count()) == ([], ["unseen"], 6)
+    assert (seen_while_paused, bucket.names("unseen"), proxy.count()) == ([], ["unseen"], 6)
 
 
 def _broadcast_over(link):

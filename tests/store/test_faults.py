@@ -60,7 +60,7 @@ def test_a_killed_site_restarts_without_a_checkpoint_at_the_current_step(bucket)
     assert [second["rounds"][n]["members"] for n in (3, 4, 5, 6, 7, 20)] == [1] * 5 + [2]
     assert_identical(first["weights"], read_global_weights(url))
     # Twenty rounds and the end, of which two snapshot intervals are left, or three if one was being loaded.
-    assert len({key.split("/")[2] for key in bucket.keys("run/syncs")}) <= 7
+    assert len({key.split("/")[2] for key in bucket.names("run/syncs")}) <= 7
     assert describe_run(url)["problems"] == []
 
 
@@ -151,7 +151,7 @@ def test_store_errors_and_a_cut_change_nothing(bucket, proxy):
         proxy.fail(DROP, method="GET", path="payload", times=2),
     ]
     jobs = [start(f"{bucket.url}/run", replica) for replica in (0, 1)]
-    wait_until(lambda: bucket.keys("run/syncs/000000001"), "the second round")
+    wait_until(lambda: bucket.names("run/syncs/000000001"), "the second round")
     cut = proxy.fail(403)
     wait_until(lambda: cut.hits > 8, "retries")
     proxy.heal()

@@ -21,7 +21,7 @@ from tests.training import WORKED, Regressor, assert_identical, reference
 def test_sites_that_start_apart_match_the_reference(bucket):
     url = f"{bucket.url}/run"
     second = start(url, 1)
-    wait_until(lambda: bucket.keys("run/replicas/1"), "replica 1")
+    wait_until(lambda: bucket.names("run/replicas/1"), "replica 1")
     time.sleep(0.5)
     first, _ = results(start(url, 0), second)
     assert_matches(first, reference(Regressor(), 11, **FAST))

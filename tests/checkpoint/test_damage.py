@@ -1,0 +1,153 @@
+"""Kills, damaged files and files that must not be loaded."""
+
+import json
+import os
+import random
+import shutil
+import signal
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+from lightning_diloco import load_global_weights
+from tests.checkpoint.runs import At, saves_in, train
+from tests.ranks import Job, assert_all_fail, launch, run, succeeded
+from tests.training import Regressor, assert_identical
+
+
+@pytest.fixture(scope="module")
+def saved_twice(tmp_path_factory):
+    run(train, 2, folder := tmp_path_factory.mktemp("saved"), steps=4, saver={"save_top_k": 0})
+    return folder
+
+
+@pytest.fixture
+def folder(saved_twice, tmp_path):
+    """Holds saves of steps 2 and 4."""
+    return shutil.copytree(saved_twice, tmp_path / "run")
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+def truncate(path):
+    path.write_bytes(path.read_bytes()[:100])
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("rank-00001.bin", flip_a_bit),
+        ("rank-00000.json", os.remove),
+        ("manifest.json", flip_a_bit),
+        ("checkpoint.ckpt", truncate),
+    ],
+)
+def test_a_damaged_part_falls_back_to_the_previous_save(folder, unbroken, name, damage):
+    damage(path := saves_in(folder)[4] / name)
+    for outcome in succeeded(launch(train, 2, folder)):
+        assert_identical((unbroken, 2), outcome.value)
+        assert any(str(path) in text and "Falling back" in text for text in outcome.warnings)
+
+
+def test_a_damaged_ckpt_is_replaced_by_its_copy(folder, unbroken):
+    truncate(folder / "last.ckpt")
+    with pytest.raises(ValueError, match=r"last\.ckpt is damaged"):
+        load_global_weights(folder / "last.ckpt")
+    for outcome in succeeded(launch(train, 2, folder)):
+        assert_identical((unbroken, 4), outcome.value)
+        assert any("last.ckpt is damaged" in text for text in outcome.warnings)
+
+
+def test_with_no_sound_save_every_rank_raises_naming_the_files(folder):
+    paths = [side / "rank-00001.bin" for side in saves_in(folder).values()]
+    for path in paths:
+        flip_a_bit(path)
+    assert_all_fail(launch(train, 2, folder), *map(str, paths), "no earlier checkpoint")
+    assert list(saves_in(folder)) == [2, 4]
+
+
+def test_a_newer_format_is_refused(folder):
+    path = saves_in(folder)[4] / "manifest.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 2}))
+    assert_all_fail(launch(train, 2, folder), "format version 2", "Upgrade")
+
+
+def wider(dropout):
+    model = Regressor()
+    model.head = nn.Linear(11, 4)
+    return model
+
+
+def test_a_different_model_is_refused(folder):
+    assert_all_fail(launch(train, 2, folder, model=wider), "different model", "head.weight")
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
+def test_loading_runs_no_code(tmp_path):
+    torch.save({"state_dict": {}, "extra": Trap(tmp_path / "sprung")}, tmp_path / "last.ckpt")
+    assert_all_fail(launch(train, 2, tmp_path), "could run code")
+    with pytest.raises(ValueError, match="could run code"):
+        load_global_weights(tmp_path / "last.ckpt")
+    assert not (tmp_path / "sprung").exists()
+
+
+class TrapInHyperparameters(Regressor):
+    def setup(self, stage):
+        self.hparams.trap = Trap("sprung")
+
+
+def resume_despite_a_trap(folder):
+    train(folder, steps=2, model=TrapInHyperparameters)
+    return train(folder, steps=3, model=TrapInHyperparameters)[1], os.path.exists("sprung")
+
+
+def test_objects_among_the_hyperparameters_neither_run_nor_block_a_resume(tmp_path):
+    assert run(resume_despite_a_trap, 1, tmp_path) == [(2, False)]
+
+
+class KillAtFileOperation:
+    """Kills the process just before its n-th creation, renaming or removal of a file from now on."""
+
+    def __init__(self, count):
+        self.count = count
+
+    def __call__(self, trainer):
+        sys.addaudithook(self.note)
+
+    def note(self, event, arguments):
+        writes = event == "open" and "w" in str(arguments[1])
+        if writes or event in ("os.rename", "os.remove", "os.rmdir", "os.mkdir"):
+            self.count -= 1
+            if self.count < 0:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+
+def resume_each(folders):
+    return [train(folder) for folder in folders]
+
+
+def test_a_kill_at_any_point_of_a_save_loses_nothing(saved_twice, unbroken, tmp_path):
+    # A save takes the first rank about 32 file operations, and the other 8.
+    choose, folders = random.Random(0), []
+    for rank, count in [(0, start + choose.randrange(3)) for start in range(0, 33, 3)] + [(1, 1), (1, 6)]:
+        folders.append(shutil.copytree(saved_twice, tmp_path / f"{rank}-{count}"))
+        job = Job(train, 2, folders[-1], callbacks=[At(5, KillAtFileOperation(count), ranks=[rank])])
+        job.processes[rank].join(120)
+        job.signal(signal.SIGKILL)
+        assert job.wait()[rank].error == "died"
+    results = run(resume_each, 2, folders)[0]
+    assert_identical(unbroken, *(weights for weights, _ in results))
+    assert {first_step for _, first_step in results} == {4, 6}

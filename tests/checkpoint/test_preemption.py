@@ -1,0 +1,97 @@
+"""Signals only set a flag. All ranks then save at the next sync and exit non-zero."""
+
+import os
+import random
+import signal
+import time
+from functools import partial
+
+from torch.utils.data import DataLoader
+
+from tests.checkpoint.runs import At, saves_in, send_own_group, train
+from tests.ranks import Job, launch, run, succeeded
+from tests.rigs.tools import wait_until
+from tests.training import Regressor, assert_identical, dataset
+
+RARELY = {"every_n_rounds": 1000}
+
+
+class WithWorker(Regressor):
+    def train_dataloader(self):
+        return DataLoader(dataset(), batch_size=4, num_workers=1)
+
+
+def test_sigterm_to_one_rank_and_its_worker(tmp_path):
+    callbacks = [At(3, partial(send_own_group, signal.SIGTERM), ranks=[1])]
+    outcomes = launch(train, 2, tmp_path, saver=RARELY, callbacks=callbacks, model=WithWorker)
+    assert [outcome.exit_code for outcome in outcomes] == [128 + signal.SIGTERM] * 2
+    assert "lead time" in outcomes[0].output and list(saves_in(tmp_path)) == [4]
+    resumed, expected = run(train, 2, tmp_path, model=WithWorker)[0], run(train, 2, None, model=WithWorker)[0]
+    assert_identical((expected[0], 4), resumed)
+
+
+def test_a_signal_while_fragments_are_in_flight(tmp_path):
+    strategy = {"sync_every": 4, "fragments": 2, "overlap_steps": 3, "compression": "int8"}
+    outcomes = launch(train, 2, tmp_path, 12, strategy, RARELY, [At(3, partial(send_own_group, signal.SIGUSR1), [0])])
+    assert [outcome.exit_code for outcome in outcomes] == [128 + signal.SIGUSR1] * 2
+    # The flag leaves with the fragment of step 4, which is applied at step 7.
+    assert_identical((run(train, 2, None, 12, strategy)[0][0], 7), run(train, 2, tmp_path, 12, strategy)[0])
+
+
+def test_without_a_checkpoint_callback_the_default_folder_is_used(tmp_path, unbroken):
+    callbacks = [At(1, partial(send_own_group, signal.SIGTERM))]
+    launch(train, 2, None, callbacks=callbacks, default_root_dir=tmp_path)
+    assert (tmp_path / "checkpoints/last.ckpt").exists()
+    assert_identical((unbroken, 2), *run(train, 2, None, default_root_dir=tmp_path))
+
+
+class CollectsOutputs(Regressor):
+    def __init__(self, dropout):
+        super().__init__(dropout=dropout, size=32)
+        self.losses = []
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.losses.append(outputs["loss"])
+
+    def on_train_epoch_end(self):
+        max(self.losses)
+
+
+def test_a_resume_never_starts_with_the_modules_epoch_end_hook(tmp_path):
+    launch(train, 2, tmp_path, model=CollectsOutputs, callbacks=[At(4, partial(send_own_group, signal.SIGTERM))])
+    assert run(train, 2, tmp_path, model=CollectsOutputs)[0][1] == 4
+
+
+class Leisurely(WithWorker):
+    """Short epochs, so that signals also meet workers that are starting, validation and saves."""
+
+    def train_dataloader(self):
+        return DataLoader(dataset(24), batch_size=4, num_workers=1)
+
+    def on_fit_start(self):
+        open(os.environ["STARTED"], "w").close()
+
+
+def test_signals_at_seeded_moments_to_all_ranks(tmp_path):
+    options = {"steps": 40, "model": Leisurely, "limit_val_batches": 1, "env": {"STARTED": tmp_path / "started"}}
+    choose = random.Random(0)
+    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGTERM):
+        job = Job(train, 2, tmp_path / "run", **options | {"steps": 10**6})
+        wait_until((tmp_path / "started").exists, "the start", 120)
+        time.sleep(choose.uniform(0, 0.2))
+        job.signal(number)
+        assert [outcome.exit_code for outcome in job.wait()] == [128 + number] * 2
+        (tmp_path / "started").unlink()
+    options["steps"] = max(saves_in(tmp_path / "run")) + 3
+    assert_identical(run(train, 2, None, **options)[0][0], run(train, 2, tmp_path / "run", **options)[0][0])
+
+
+def train_with_own_handler():
+    calls = []
+    signal.signal(signal.SIGTERM, handler := lambda *_: calls.append(1))
+    train(None, steps=2, callbacks=[At(2, partial(send_own_group, signal.SIGTERM))])
+    return calls, signal.getsignal(signal.SIGTERM) is handler, signal.getsignal(signal.SIGUSR1)
+
+
+def test_a_finished_run_returns_and_the_users_handlers_are_chained_and_restored():
+    assert succeeded(launch(train_with_own_handler, 1))[0].value == ([1], True, signal.SIG_DFL)

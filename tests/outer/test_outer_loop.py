@@ -1,0 +1,100 @@
+"""OuterLoop in a plain PyTorch loop, and the schedule under it."""
+
+import io
+from collections import Counter
+
+import pytest
+import torch
+from torch import nn
+
+from lightning_diloco import OuterLoop
+from lightning_diloco.outer.schedule import assign_fragments, due_fragment
+from tests.ranks import assert_all_fail, join_process_group, launch, run
+
+
+def test_every_fragment_count_gives_one_evenly_spaced_sync_each():
+    for sync_every in range(1, 13):
+        for fragments in range(1, sync_every + 1):
+            due = {step: due_fragment(step, sync_every, fragments) for step in range(1, 2 * sync_every + 1)}
+            steps = [step for step, fragment in due.items() if fragment is not None]
+            assert [due[step] for step in steps] == [*range(fragments)] * 2 and steps[-1] == 2 * sync_every
+            gaps = Counter(later - earlier for earlier, later in zip([0, *steps], steps, strict=False))
+            assert max(gaps) - min(gaps) <= 1
+
+
+def test_the_largest_tensor_goes_first_into_the_lightest_fragment():
+    assigned = assign_fragments({"a": 3, "b": 8, "c": 4, "d": 2}, {"frozen": 99}, 2)
+    assert assigned == {"b": 0, "c": 1, "a": 1, "d": 1, "frozen": 0}
+
+
+def build(rank, **options):
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.constant_(model.weight, 1 + rank)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    loop = OuterLoop(model, optimizer, sync_every=2, momentum_warmup_steps=0, **options)
+
+    def step():
+        optimizer.zero_grad()
+        (loss := model.weight.sum() * (1 + 2 * loop.replica)).backward()
+        optimizer.step()
+        return loop.step(loss)
+
+    return model, loop, step
+
+
+def worked_case():
+    rank = join_process_group()
+    model, loop, step = build(rank)
+    moved = [step(), step(), step()]
+    with loop.global_weights():
+        mid_round = model.weight.item()
+    torch.save(loop.state_dict(), file := io.BytesIO())
+    step()
+    other_model, other_loop, other_step = build(rank)
+    other_loop.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    other_step()
+    other_loop.finish()
+    return moved, mid_round, model.weight.item(), other_model.weight.item()
+
+
+def test_the_worked_case_with_a_save_in_the_middle_of_a_round():
+    after = pytest.approx(-0.2908)
+    assert run(worked_case, 2) == [([False, True, False], pytest.approx(0.468), after, after)] * 2
+
+
+def load_the_other_ranks_state():
+    rank = join_process_group()
+    loop = build(rank)[1]
+    state = loop.state_dict()
+    state["layout"]["rank"] = 1 - rank
+    loop.load_state_dict(state)
+
+
+def test_another_ranks_state_is_refused():
+    assert_all_fail(launch(load_the_other_ranks_state, 2), "another rank")
+
+
+def test_it_needs_no_process_group_for_one_replica():
+    model, loop, step = build(0)
+    step()
+    loop.finish()
+    assert model.weight.item() == pytest.approx(1 - 0.7 * 1.9 * 0.1)
+
+
+def small_values_beside_a_large_one():
+    rank = join_process_group()
+    model = nn.Linear(256, 1, bias=False)
+    nn.init.zeros_(model.weight)
+    loop = OuterLoop(model, sync_every=1, outer_lr=1, outer_momentum=0, compression="int4")
+    push = torch.full((1, 256), 0.01 * (1 + rank))
+    push[0, ::128] = 1
+    for _ in range(100):
+        model.weight.data += push
+        loop.step()
+    return model.weight.detach()[0]
+
+
+def test_error_feedback_on_both_legs_loses_at_most_a_level_in_all():
+    first, second = run(small_values_beside_a_large_one, 2)
+    assert torch.equal(first, second)
+    assert first[0] == pytest.approx(100, abs=0.15) and first[1:128].tolist() == pytest.approx([1.5] * 127, abs=0.15)
