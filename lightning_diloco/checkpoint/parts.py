@@ -75,6 +75,9 @@ class Parts:
     def kinds(self) -> list[str]:
         return sorted({kind for kind, _, _ in self._pieces})
 
+    def shapes(self, kind: str) -> dict[str, tuple[int, ...]]:
+        return {name: found[0][0].shape for (its_kind, _, name), found in self._pieces.items() if its_kind == kind}
+
     def describe(self, kind: str, replica: int | None, name: str) -> Piece | None:
         """Any piece of a tensor, for its shape and dtype."""
         found = self._pieces.get((kind, replica, name))

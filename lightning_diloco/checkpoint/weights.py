@@ -97,13 +97,17 @@ def read_main(folder: Folder, name: str, trusted: bool = False, manifest: Manife
 
 def load_global_weights(path: str | os.PathLike, *, storage_options: dict[str, Any] | None = None) -> dict[str, Any]:
     """The `state_dict` of the whole, unsplit model in a checkpoint of any layout. Needs no process group."""
-    folder, name = split_url(path, storage_options)
+    return read_with_weights(*split_url(path, storage_options))["state_dict"]
+
+
+def read_with_weights(folder: Folder, name: str) -> dict[str, Any]:
+    """A .ckpt, with a `state_dict` from its parts if a sharded model left none in it."""
     catalog = Catalog(folder)
     side = str(catalog.pointer(name))
     checkpoint = read_main(folder, name, manifest=next(catalog.manifests([side]), None))
     if "state_dict" in checkpoint:
-        return checkpoint["state_dict"]
+        return checkpoint
     manifest = catalog.manifest(side)
     catalog.verify(manifest)
     parts = Parts(catalog.side(manifest.side), manifest.topology["world_size"])
-    return dict(StoredWeights({}, parts, manifest).state_dict())
+    return checkpoint | {"state_dict": dict(StoredWeights({}, parts, manifest).state_dict())}

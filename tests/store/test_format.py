@@ -23,7 +23,7 @@ def test_the_sample_is_described(sample):
     run = describe_run(sample)
     assert (run["step"], run["round"], run["ended"], run["snapshot_step"], run["problems"]) == (4, 2, False, 2, [])
     assert (run["settings"]["sync_every"], run["parameters"]) == (2, 1)
-    assert run["replicas"] == [{"samples": 4, "share": 0.5, "recent_share": 0.5}] * 2
+    assert run["replicas"] == [{"samples": 4, "share": 0.5, "recent_share": 0.5, "in_last_sync": True}] * 2
     assert run["bytes"] == sum(path.stat().st_size for path in sample.rglob("*") if path.is_file())
     assert read_global_weights(sample)["weight"].item() == pytest.approx(-0.2908)
 

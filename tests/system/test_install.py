@@ -34,5 +34,7 @@ def test_an_installed_copy_trains(tmp_path, source):
     assert (site / "lightning_diloco" / "py.typed").exists()
 
     run(sys.executable, shutil.copy(HAND_WORKED, tmp_path), tmp_path, cwd=tmp_path, env={"PYTHONPATH": site})
+    plan = ("plan", "--parameters=1B", "--step-seconds=1", "--bandwidth-mbit=1000")
+    assert "Recommended" in run(site / "bin/lightning-diloco", *plan, cwd=tmp_path, env={"PYTHONPATH": site})
     for report in assert_hand_worked(tmp_path):
         assert Path(report["package"]).is_relative_to(site)

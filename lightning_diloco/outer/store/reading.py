@@ -70,13 +70,13 @@ def _describe(ledger: Ledger, run: Run) -> dict[str, Any]:
     snapshot, settings = snapshots[0], run.settings
     checked(ledger.verified, snapshot.name("safetensors"), snapshot.checksum)
     checked(ledger.verified, run.frozen_name, run.frozen_checksum)
-    last = snapshot.manifest
+    last, members = snapshot.manifest, snapshot.manifest.members
     for index in count(snapshot.index):
         if (manifest := checked(ledger.manifest, index)) is None:
             break
         for member in manifest.members:
             checked(history.payload_of, ledger, index, member)
-        last = manifest
+        last, members = manifest, members if manifest.final else manifest.members
     # "Lately" is since the oldest snapshot, which is between one and two intervals back.
     recent = [now - then for now, then in zip(last.totals, snapshots[-1].manifest.totals, strict=True)]
     sizes = [math.prod(shape) for name, (shape, _) in run.model["tensors"].items() if name not in run.model["buffers"]]
@@ -91,8 +91,13 @@ def _describe(ledger: Ledger, run: Run) -> dict[str, Any]:
         "snapshot_bytes": int(snapshot.checksum.partition(":")[0]),
         "recent_since_step": snapshots[-1].manifest.step,
         "replicas": [
-            {"samples": total, "share": total / (sum(last.totals) or 1), "recent_share": lately / (sum(recent) or 1)}
-            for total, lately in zip(last.totals, recent, strict=True)
+            {
+                "samples": total,
+                "share": total / (sum(last.totals) or 1),
+                "recent_share": recent[replica] / (sum(recent) or 1),
+                "in_last_sync": any(member.replica == replica for member in members) if members else None,
+            }
+            for replica, total in enumerate(last.totals)
         ],
         "problems": problems,
     }

@@ -1,0 +1,101 @@
+"""What a checkpoint, a folder of them or a run in a store holds, and whether it is whole."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from lightning_diloco.checkpoint import search
+from lightning_diloco.checkpoint.catalog import MAIN, Catalog, DamagedError
+from lightning_diloco.checkpoint.parts import Parts
+from lightning_diloco.checkpoint.storage import Folder, split_url
+from lightning_diloco.checkpoint.weights import read_main
+from lightning_diloco.comm.topology import Topology
+from lightning_diloco.command.sizes import in_words
+from lightning_diloco.outer.store import describe_run, is_run
+
+
+def find(path: str) -> list[search.Candidate]:
+    """The checkpoint at `path`, or those in the folder, newest first."""
+    folder, name = split_url(path.rstrip("/"))
+    if not Folder(path).entries():
+        folder.read(name, 0, 1)  # raises with the reason
+        return search.starting_at(folder, name)[:1]
+    if found := search.newest_first([Folder(path)]):
+        return found
+    inside = ", ".join(sorted(Folder(path).entries())[:10])
+    raise FileNotFoundError(f"{path} holds no checkpoint and no run, only: {inside}. Name a .ckpt or its folder.")
+
+
+def describe(path: str) -> dict[str, Any]:
+    if is_run(path):
+        return {"kind": "run", "url": path} | describe_run(path)
+    saves = [_describe_checkpoint(candidate) for candidate in find(path)]
+    problems = [problem for save in saves for problem in save["problems"]]
+    return {"kind": "checkpoints", "url": path, "checkpoints": saves, "problems": problems}
+
+
+def _describe_checkpoint(candidate: search.Candidate) -> dict[str, Any]:
+    facts: dict[str, Any] = {"url": candidate.url, "problems": []}
+    if candidate.side is None:
+        return facts | _describe_ordinary(candidate)
+    catalog = Catalog(candidate.folder)
+    try:
+        manifest = catalog.manifest(candidate.side)
+        topology = Topology(**manifest.topology)
+        facts |= {name: getattr(manifest, name) for name in ("step", "round", "resumable", "settings")}
+        facts["format_version"] = manifest.version
+        facts["layout"] = {"replicas": topology.replicas, "data_size": topology.data_size, **manifest.topology}
+        facts["bytes"] = sum(int(checksum.partition(":")[0]) for checksum in manifest.files.values())
+        catalog.verify(manifest)
+        shapes = Parts(catalog.side(manifest.side), topology.world_size).shapes("global")
+        facts["parameters"] = sum(map(math.prod, shapes.values()))
+        if candidate.name and candidate.folder.checksum(candidate.name) != manifest.files[MAIN]:
+            raise DamagedError(f"{candidate.url} does not match its checksum, but its side folder has an intact copy")
+    except DamagedError as error:
+        facts["problems"].append(str(error))
+    return facts
+
+
+def _describe_ordinary(candidate: search.Candidate) -> dict[str, Any]:
+    if candidate.name is None:
+        raise ValueError(f"{candidate.url} is a hand-written script's run. Give it to `trainer.fit` as `ckpt_path`.")
+    checkpoint = read_main(candidate.folder, candidate.name)
+    tensors = {(v.data_ptr(), v.shape): v for v in checkpoint["state_dict"].values() if isinstance(v, Tensor)}
+    return {
+        "step": checkpoint.get("global_step"),
+        "parameters": sum(tensor.numel() for tensor in tensors.values()),
+        "bytes": candidate.folder.entries()[candidate.name]["size"],
+    }
+
+
+def render(facts: Mapping[str, Any]) -> str:
+    return _render(facts) if facts["kind"] == "run" else "\n\n".join(map(_render, facts["checkpoints"]))
+
+
+def _render(facts: Mapping[str, Any]) -> str:
+    rows = {name: facts[name] for name in ("step", "round") if facts.get(name) is not None}
+    if "ended" in facts:
+        rows["state"] = f"{'ended' if facts['ended'] else 'open'}, newest snapshot at step {facts['snapshot_step']}"
+    elif "resumable" in facts:
+        rows["state"] = "resumable" if facts["resumable"] else "weights only"
+    elif not facts["problems"]:
+        rows["state"] = "an ordinary Lightning checkpoint, with no outer state"
+    if "layout" in facts:
+        rows["layout"] = "{replicas} replicas of pipeline {stages} x data {data_size} x tensor {tensor_size}".format(
+            **facts["layout"]
+        )
+    if "settings" in facts:
+        rows["settings"] = ", ".join(f"{name}={value}" for name, value in facts["settings"].items())
+    if "bytes" in facts:
+        parameters = f", {facts['parameters']:,} parameters" if facts.get("parameters") else ""
+        rows["size"] = in_words(facts["bytes"]) + parameters
+    for number, replica in enumerate(facts.get("replicas", ())):
+        rows[f"replica {number}"] = (
+            f"{replica['share']:.0%} of the samples, {replica['recent_share']:.0%} since step "
+            f"{facts['recent_since_step']}{', absent from the last sync' * (replica['in_last_sync'] is False)}"
+        )
+    sound = "all checksums match" if "format_version" in facts else "it loads; this format has no checksums"
+    rows["integrity"] = f"DAMAGED: {'; '.join(facts['problems'])}" if facts["problems"] else sound
+    return "\n".join([facts["url"], *(f"  {name:<12}{value}" for name, value in rows.items())])

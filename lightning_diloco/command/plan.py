@@ -1,0 +1,115 @@
+"""Predicts what a link costs, for fp32 weights and replicas of equal speed. Latency is left out."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lightning_diloco.comm.topology import check_count
+from lightning_diloco.command.sizes import in_words
+from lightning_diloco.outer.codecs import CODECS
+from lightning_diloco.outer.schedule import due_fragment
+from lightning_diloco.outer.settings import Settings
+
+GOOD_SHARE = 0.95
+# Both from docs/benchmarks.md: the part of a link's rate that is payload, and the model bytes that a core syncs.
+_GOODPUT, _LOCAL_BYTES_A_SECOND = 0.95, 1e9
+
+
+@dataclass(frozen=True)
+class Job:
+    parameters: int
+    step_seconds: float
+    bandwidth_mbit: float
+    replicas: int
+
+    def __post_init__(self) -> None:
+        check_count("replicas", self.replicas, 2)
+
+    def sent_bytes(self, compression: str | None) -> float:
+        """By each replica, to average the whole model once."""
+        codec = CODECS[compression]()
+        bytes_a_value = codec.size(2 * codec.multiple, torch.float32) / (2 * codec.multiple)
+        return self.parameters * bytes_a_value * 2 * (self.replicas - 1) / self.replicas
+
+    def link_seconds(self, compression: str | None) -> float:
+        return 8 * self.sent_bytes(compression) / (1e6 * self.bandwidth_mbit * _GOODPUT)
+
+    @property
+    def local_seconds(self) -> float:
+        return 4 * self.parameters / _LOCAL_BYTES_A_SECOND
+
+
+def predict_ddp(job: Job) -> dict[str, float]:
+    # DDP can hide a transfer behind the backward pass. That helps little on a link slow enough to matter.
+    share = job.step_seconds / (job.step_seconds + job.link_seconds(None) + job.local_seconds)
+    return {"compute_share": share, "bytes_sent_per_step": job.sent_bytes(None), "extra_memory_bytes": 0}
+
+
+def predict(job: Job, options: Mapping[str, Any]) -> dict[str, float]:
+    settings = Settings(**options)
+    # In models: G and a replica's share of the momentum, their two error feedbacks, and the staged pseudo-gradient.
+    copies = (1 + 1 / job.replicas) * (1 + CODECS[settings.compression]().wants_error_feedback)
+    copies += bool(settings.overlap_steps)
+    return {
+        "compute_share": settings.sync_every * job.step_seconds / _round_seconds(job, settings),
+        "bytes_sent_per_step": job.sent_bytes(settings.compression) / settings.sync_every,
+        "extra_memory_bytes": 4 * job.parameters * copies,
+    }
+
+
+def _round_seconds(job: Job, settings: Settings, rounds: int = 4) -> float:
+    """Plays the schedule through, because fragments may queue for the link. The first rounds fill that queue."""
+    seconds = max(job.link_seconds(settings.compression), job.local_seconds) / settings.fragments
+    now = link_is_free_at = 0.0
+    arrivals: dict[int, float] = {}
+    round_ends = []
+    for step in range(1, 2 * rounds * settings.sync_every + 1):
+        now += job.step_seconds
+        if due_fragment(step, settings.sync_every, settings.fragments) is not None:
+            link_is_free_at = arrivals[step + settings.overlap_steps] = max(now, link_is_free_at) + seconds
+        now = max(now, arrivals.pop(step, now))
+        if step % settings.sync_every == 0:
+            round_ends.append(now)
+    return (round_ends[-1] - round_ends[rounds - 1]) / rounds
+
+
+def _candidates() -> Iterator[dict[str, Any]]:
+    """From the least to the most risk for the model's quality."""
+    for sync_every in (30, 50, 100, 200, 500):
+        yield {"sync_every": sync_every}
+        yield from ({"sync_every": sync_every, "compression": name} for name in CODECS if name)
+        for overlap in range(1, sync_every // 10 + 1):
+            yield {"sync_every": sync_every, "compression": "int4", "fragments": 4, "overlap_steps": overlap}
+
+
+def recommend(job: Job) -> dict[str, Any]:
+    """The first candidate that is fast enough, or else the fastest."""
+    for options in _candidates():
+        if predict(job, options)["compute_share"] >= GOOD_SHARE:
+            break
+    return options
+
+
+def describe(job: Job, chosen: Mapping[str, Any]) -> dict[str, Any]:
+    named = {"default": {}, "recommended": recommend(job)} | ({"yours": dict(chosen)} if chosen else {})
+    return {"ddp": predict_ddp(job)} | {name: predict(job, its) | {"settings": its} for name, its in named.items()}
+
+
+def render(facts: Mapping[str, Any]) -> str:
+    lines = [f"{'':<20}{'computing':>10}{'sent a step':>14}{'extra memory':>14}"]
+    for name, row in facts.items():
+        sizes = "".join(f"{in_words(row[key]):>14}" for key in ("bytes_sent_per_step", "extra_memory_bytes"))
+        lines.append(f"{'DDP' if name == 'ddp' else f'DiLoCo, {name}':<20}{row['compute_share']:>10.0%}{sizes}")
+    best = facts["recommended"]
+    options = ", ".join(f"{name}={value!r}" for name, value in best["settings"].items()).replace("'", '"')
+    lines += ["Traffic and memory are for one replica, and are split over its ranks.", ""]
+    lines.append(f"Recommended: DiLoCoStrategy({options})")
+    if facts["ddp"]["compute_share"] >= 0.9:
+        lines.append("This link is fast enough for DDP, which needs no tuning and no extra memory.")
+    elif best["compute_share"] < GOOD_SHARE:
+        lines.append("Even that leaves the link in the way. Lengthen the steps with `accumulate_grad_batches`.")
+    if best["settings"]["sync_every"] > Settings.sync_every:
+        lines.append("Longer rounds can cost quality: compare the validation loss with that of a shorter round.")
+    return "\n".join(lines)

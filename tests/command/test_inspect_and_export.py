@@ -1,0 +1,98 @@
+"""On the stored samples of the worked case, and on a pipeline's checkpoint."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+from lightning_diloco import DiLoCoCheckpoint, Pipeline
+from lightning_diloco.command.main import main
+from tests.ranks import run
+from tests.replica.models import Tiny, assemble, fit
+from tests.training import assert_identical
+
+TESTS = Path(__file__).parents[1]
+CHECKPOINTS, STORE = TESTS / "checkpoint/samples/version-1", TESTS / "store/sample_v1"
+
+
+@pytest.fixture
+def command(capsys):
+    def call(*arguments, status=0):
+        found = main(list(map(str, arguments)))
+        printed = capsys.readouterr()
+        assert found == status, printed
+        return printed.err if status == 2 else printed.out
+
+    return call
+
+
+@pytest.mark.parametrize("name", ["", "last.ckpt"])
+def test_inspecting_a_checkpoint(command, name):
+    (save,) = json.loads(command("inspect", "--json", CHECKPOINTS / name))["checkpoints"]
+    assert (save["step"], save["round"], save["parameters"], save["problems"]) == (3, 2, 1, [])
+    assert save["bytes"] == sum(p.stat().st_size for p in CHECKPOINTS.glob(".diloco/*/*") if p.name != "manifest.json")
+    text = command("inspect", CHECKPOINTS / name)
+    assert "2 replicas of pipeline 1 x data 1 x tensor 1" in text and "all checksums match" in text
+
+
+@pytest.mark.parametrize(
+    ("sample", "pattern"),
+    [
+        (CHECKPOINTS, ".diloco/*/rank-00001.bin"),
+        (CHECKPOINTS, ".diloco/*/manifest.json"),
+        (CHECKPOINTS, "last.ckpt"),
+        (STORE, "syncs/000000001/1-2.payload"),
+    ],
+)
+def test_damage_is_named(command, tmp_path, sample, pattern):
+    (file,) = Path(shutil.copytree(sample, tmp_path / "run")).glob(pattern)
+    file.write_bytes(file.read_bytes()[:-30])
+    assert file.name in command("inspect", tmp_path / "run", status=1).partition("DAMAGED")[2]
+
+
+def test_both_kinds_on_s3(command, bucket):
+    for name, sample in (("checkpoints", CHECKPOINTS), ("store", STORE)):
+        for file in filter(Path.is_file, sample.rglob("*")):
+            bucket.write(f"{name}/{file.relative_to(sample)}", file.read_bytes())
+    assert "step        3" in command("inspect", f"{bucket.url}/checkpoints/last.ckpt")
+    assert "replica 1   50% of the samples, 50% since step 0\n" in command("inspect", f"{bucket.url}/store")
+    for name, weight in (("checkpoints", 0.468), ("store/", -0.2908)):
+        command("export", f"{bucket.url}/{name}", f"{bucket.url}/out.safetensors", "--force")
+        assert safetensors.torch.load(bucket.read("out.safetensors"))["weight"].item() == pytest.approx(weight)
+    assert "only: checkpoints, out.safetensors, store" in command("inspect", bucket.url, status=2)
+    assert f"{bucket.url}/absent" in command("inspect", f"{bucket.url}/absent", status=2)
+
+
+def save_a_pipeline(folder):
+    return fit(Tiny(seed=3), {"pipeline": Pipeline(stages=2)}, callbacks=[DiLoCoCheckpoint(folder)])
+
+
+def test_a_pipelines_tied_weights_are_exported_whole(command, tmp_path):
+    expected = assemble(run(save_a_pipeline, 2, tmp_path / "run"))
+    for name in ("all.safetensors", "all.ckpt"):
+        command("export", tmp_path / "run", tmp_path / name)
+    assert_identical(expected, safetensors.torch.load_file(tmp_path / "all.safetensors"))
+    model = Tiny.load_from_checkpoint(tmp_path / "all.ckpt")
+    assert_identical(expected, dict(model.state_dict()))
+    assert model.hparams.seed == 3 and "diloco" not in torch.load(tmp_path / "all.ckpt")
+
+    count = f"{sum(parameter.numel() for parameter in model.parameters())} parameters"
+    assert count in command("inspect", tmp_path / "run/last.ckpt")
+    assert count in (text := command("inspect", tmp_path / "all.ckpt")) and "ordinary" in text
+    command("export", tmp_path / "all.ckpt", tmp_path / "head.safetensors", "--strip-prefix=head")
+    assert safetensors.torch.load_file(tmp_path / "head.safetensors").keys() == {"weight", "bias"}
+
+
+def test_export_refuses_and_loses_nothing(command, tmp_path):
+    folder = shutil.copytree(CHECKPOINTS, tmp_path / "run")
+    (taken := tmp_path / "taken.safetensors").write_text("mine")
+    assert "--force" in command("export", folder, taken, status=2) and taken.read_text() == "mine"
+    assert "can resume from" in command("export", folder, folder / "last.ckpt", "--force", status=2)
+    assert ".safetensors or .ckpt" in command("export", folder, tmp_path / "out.pt", status=2)
+    assert "start with: weight" in command("export", folder, tmp_path / "out.ckpt", "--strip-prefix=net", status=2)
+    assert "is damaged, or is no checkpoint" in command("export", taken, tmp_path / "out.ckpt", status=2)
+    assert "absent.ckpt" in command("export", tmp_path / "absent.ckpt", tmp_path / "out.ckpt", status=2)
+    assert not (tmp_path / "out.ckpt").exists() and "all checksums match" in command("inspect", folder)

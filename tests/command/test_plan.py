@@ -1,0 +1,74 @@
+import json
+
+import pytest
+
+from lightning_diloco.command.main import main
+from tests.system.commands import ROOT
+
+JOB = ("--parameters=25M", "--step-seconds=0.5", "--bandwidth-mbit=100")
+
+
+def plan(capsys, *arguments):
+    assert main(["plan", "--json", *arguments]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("name", ["speed_ddp", "speed_diloco", "speed_diloco-int4-streaming", "headline"])
+def test_predictions_are_within_ten_points_of_the_slow_link_benchmark(capsys, name):
+    result = json.loads((ROOT / f"benchmarks/results/{name}.json").read_text())
+    settings = [f"--{key.replace('_', '-')}={value}" for key, value in (result["settings"] or {}).items()]
+    for row in result["rows"]:
+        job = [f"--parameters={result['model_bytes'] // 4}", f"--step-seconds={row['no_sync_step_seconds']}"]
+        predicted = plan(capsys, *job, f"--bandwidth-mbit={row['mbit']}", *settings)["yours" if settings else "ddp"]
+        assert predicted["compute_share"] == pytest.approx(row["share"], abs=0.1)
+        assert predicted["bytes_sent_per_step"] == pytest.approx(row["sent_bytes_per_step"], rel=0.02)
+
+
+def test_hand_worked_figures(capsys):
+    found = plan(capsys, *JOB, "--replicas=4", "--compression=int8", "--fragments=2", "--overlap-steps=2")
+    # 100 MB, of which each of four replicas sends 3/4 twice, at 95 Mbit/s.
+    assert found["ddp"]["bytes_sent_per_step"] == 150e6
+    assert found["default"]["compute_share"] == pytest.approx(15 / (15 + 1200 / 95))
+    assert found["default"]["extra_memory_bytes"] == 125e6
+    # 260 bytes for 256 values. Two steps hide a second of each fragment's exchange.
+    assert found["yours"]["compute_share"] == pytest.approx(15 / (15 + 1200 / 95 * 260 / 1024 - 2))
+    assert found["yours"]["extra_memory_bytes"] == 350e6
+
+
+def test_overlap_cannot_outrun_the_link(capsys):
+    found = plan(capsys, *JOB, "--sync-every=10", "--fragments=10", "--overlap-steps=9")
+    assert found["yours"]["compute_share"] == pytest.approx(5 / (800 / 95))
+
+
+@pytest.mark.parametrize(
+    ("mbit", "advice"),
+    [
+        (100_000, "fast enough for DDP"),
+        (1000, 'DiLoCoStrategy(sync_every=30, compression="bf16")'),
+        (100, 'DiLoCoStrategy(sync_every=30, compression="int4", fragments=4, overlap_steps=1)'),
+        (0.1, "accumulate_grad_batches"),
+    ],
+)
+def test_the_advice_follows_the_link(capsys, mbit, advice):
+    assert main(["plan", "--parameters=25M", "--step-seconds=0.48", f"--bandwidth-mbit={mbit}"]) == 0
+    assert advice in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("text", ["25000000", "25_000_000", "2.5e7", "0.025B", "25000k", "25 m"])
+def test_ways_to_write_a_count(capsys, text):
+    assert plan(capsys, *JOB, f"--parameters={text}")["ddp"]["bytes_sent_per_step"] == 100e6
+
+
+@pytest.mark.parametrize(
+    "wrong", ["--parameters=1,5B", "--parameters=100MB", "--step-seconds=0", "--bandwidth-mbit=nan"]
+)
+def test_what_is_no_number_is_refused(capsys, wrong):
+    with pytest.raises(SystemExit, match="2"):
+        main(["plan", *JOB, wrong])
+    assert f"not {wrong.partition('=')[2]!r}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("wrong", "cause"), [("--replicas=1", "at least 2"), ("--fragments=31", "at most")])
+def test_settings_out_of_range_are_refused(capsys, wrong, cause):
+    assert main(["plan", *JOB, wrong]) == 2
+    assert cause in capsys.readouterr().err
