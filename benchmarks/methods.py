@@ -98,10 +98,9 @@ def fit(
         # Lightning would shard the data only for the methods that are strategies.
         use_distributed_sampler=False,
         logger=False,
-        enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
-        **trainer_options,
+        **{"enable_checkpointing": False} | trainer_options,
     )
     training, held_out = data.training_set, data.validation_set
     trainer.fit(

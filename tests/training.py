@@ -157,11 +157,12 @@ def reference(
     for name, p in sorted(local[0].items(), key=lambda item: (not item[1].requires_grad, -item[1].numel())):
         members[loads.index(min(loads))].append(name)
         loads[loads.index(min(loads))] += p.numel()
-    in_flight, applied_at = [], [0] * fragments
+    in_flight, applied_at, trained = [], [0] * fragments, set()
 
     def launch(fragment, step):
         updates = {}
-        for name in (name for name in members[fragment] if local[0][name].requires_grad):
+        for name in trained & set(members[fragment]):
+            trained.remove(name)
             d = sum(wire(G[name] - weights[name].detach()) for weights in local) / replicas
             if custom:
                 before, G[name].grad = G[name].clone(), d
@@ -178,8 +179,8 @@ def reference(
         while in_flight and in_flight[0][0] <= until:
             _, fragment, updates = in_flight.pop(0)
             applied_at[fragment] = step
-            for name, update in updates.items():
-                G[name] -= update
+            for name in members[fragment]:
+                G[name] -= updates.get(name, 0)
                 for weights in local:
                     weights[name].data.copy_(G[name])
             if fragment == fragments - 1:
@@ -202,6 +203,7 @@ def reference(
                 nn.utils.clip_grad_norm_(each.parameters(), clip)
             optimizers["optimizer"].step()
             optimizers["lr_scheduler"]["scheduler"].step()
+        trained.update(name for name, p in local[0].items() if p.requires_grad)
         for fragment in range(fragments):
             if (step - 1) % sync_every + 1 == (fragment + 1) * sync_every // fragments:
                 launch(fragment, step)

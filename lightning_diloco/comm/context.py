@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from lightning_diloco.comm.buckets import check_cap, plan_buckets
 from lightning_diloco.comm.work import Work
+from lightning_diloco.comm.world import backend_for, world
 
 T = TypeVar("T")
 Tensors = Tensor | Sequence[Tensor]
@@ -18,22 +19,6 @@ Reduction = Literal["sum", "mean", "max", "min"]
 
 DEFAULT_TIMEOUT = timedelta(minutes=30)
 _FOLDS: dict[str, Callable[..., Tensor]] = {"sum": torch.sum, "mean": torch.sum, "max": torch.amax, "min": torch.amin}
-
-
-def world() -> tuple[int, int]:
-    """This process's rank and the world size. A process outside any process group is a world of one."""
-    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-
-
-def join_world(rank: int, size: int, timeout: timedelta, cuda_backend: str) -> None:
-    """Start the default process group from MASTER_ADDR and MASTER_PORT, unless it exists."""
-    if not dist.is_initialized():
-        # No `device_id`: it would open an NCCL communicator over the whole world at once.
-        dist.init_process_group(_backend(cuda_backend), timeout=timeout, world_size=size, rank=rank)
-
-
-def _backend(cuda_backend: str) -> str:
-    return f"cpu:gloo,cuda:{cuda_backend}" if cuda_backend != "gloo" and torch.cuda.is_available() else "gloo"
 
 
 class Context:
@@ -59,7 +44,7 @@ class Context:
         self.size = len(self.ranks)
         self.rank = self.ranks.index(own_rank) if own_rank in self.ranks else -1
         self.bucket_mb = bucket_mb
-        backend = _backend(cuda_backend)
+        backend = backend_for(cuda_backend)
         self.carries_cuda = backend != "gloo"
         self.group: Any = dist.new_group(list(self.ranks), timeout, backend) if dist.is_initialized() else None
 

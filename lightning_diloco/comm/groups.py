@@ -7,8 +7,9 @@ from typing import TypeVar, cast
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from lightning_diloco.comm.context import DEFAULT_TIMEOUT, Context, world
+from lightning_diloco.comm.context import DEFAULT_TIMEOUT, Context
 from lightning_diloco.comm.topology import Axis, Topology
+from lightning_diloco.comm.world import world
 
 T = TypeVar("T")
 

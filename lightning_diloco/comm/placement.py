@@ -115,6 +115,12 @@ def fsdp_modules(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, FSDPModule)]
 
 
+def ddp_ranks(model: nn.Module) -> set[int]:
+    """The ranks that a DDP wrapper in `model` averages over."""
+    wrappers = [module for module in model.modules() if isinstance(module, nn.parallel.DistributedDataParallel)]
+    return {rank for wrapper in wrappers for rank in get_process_group_ranks(wrapper.process_group)}
+
+
 def gather_around(model: nn.Module, methods: Iterable[str]) -> None:
     """If `model` itself is under FSDP2, let these methods see whole parameters, as its `forward` does."""
     for name in methods:

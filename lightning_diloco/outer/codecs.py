@@ -75,7 +75,8 @@ class Blocks(Codec):
             exact.addcmul_(blocks, scales, value=-1)
         if self.bits == 4:
             # low + 16 * high fits a signed byte, and float arithmetic is vectorised where bit shifts are not.
-            low, high = values.chunk(2, dim=1)
+            # A NaN stays in its block's scale, and must not reach the other block that shares the byte.
+            low, high = values.nan_to_num_(0).chunk(2, dim=1)
             values = low.add_(high, alpha=16)
         integers.copy_(values)
 

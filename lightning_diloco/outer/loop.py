@@ -8,10 +8,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_diloco.comm.context import DEFAULT_TIMEOUT, world
+from lightning_diloco.comm.context import DEFAULT_TIMEOUT
 from lightning_diloco.comm.groups import Groups
-from lightning_diloco.comm.placement import place_parameters
+from lightning_diloco.comm.placement import ddp_ranks, place_parameters
 from lightning_diloco.comm.topology import Topology
+from lightning_diloco.comm.world import world
 from lightning_diloco.outer import state
 from lightning_diloco.outer.agreement import describe_model, require_same
 from lightning_diloco.outer.engine import Engine
@@ -48,8 +49,13 @@ class OuterLoop:
         inner = [optimizers] if isinstance(optimizers, Optimizer) else optimizers
         # Fabric wraps optimizers, and hooks belong on the one that steps.
         inner = [getattr(optimizer, "optimizer", optimizer) for optimizer in inner]
-        build = exchange.build_engine if exchange else Engine
-        self._engine: Engine = build(model, inner, place_parameters(model, groups), groups, settings)
+        if not ddp_ranks(model) <= set(groups.replica.ranks):
+            raise ValueError(
+                "This model is wrapped in a DistributedDataParallel that spans replicas, so every step would cross the "
+                "slow link. Leave it unwrapped: under Fabric, call `fabric.to_device` in place of `fabric.setup`."
+            )
+        parts = model, inner, place_parameters(model, groups), groups, settings
+        self._engine: Engine = StoreEngine(exchange, *parts) if exchange else Engine(*parts)
         self.replica, self.num_replicas = self._engine.replica, self._engine.num_replicas
         self.replica_context = groups.replica
         if isinstance(self._engine, StoreEngine):

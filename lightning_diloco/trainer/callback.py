@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -17,10 +17,9 @@ from lightning_diloco.outer.exchange import Sync
 from lightning_diloco.outer.header import STOP_REQUEST, Flag, agreed_flags
 from lightning_diloco.outer.store.engine import StoreEngine
 from lightning_diloco.trainer import checks, internals, rng, site, stock_callbacks
+from lightning_diloco.trainer.outer_strategy import OuterStrategy
 from lightning_diloco.trainer.report import Report, batch_size
-
-if TYPE_CHECKING:
-    from lightning_diloco.trainer.strategy import DiLoCoStrategy
+from lightning_diloco.trainer.run import Run
 
 
 class DiLoCoCallback(Callback):
@@ -39,18 +38,19 @@ class DiLoCoCallback(Callback):
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if not hasattr(trainer.strategy, "engine"):
+        if not isinstance(trainer.strategy, OuterStrategy):
             raise ValueError('DiLoCoCallback needs `strategy="diloco"`. Set that, or remove the callback.')
 
-    def begin(self, strategy: "DiLoCoStrategy", engine: Engine) -> None:
+    def begin(self, strategy: OuterStrategy, run: Run, engine: Engine) -> None:
         """Called by the strategy, after every `on_train_start` has had its chance to change the weights."""
         trainer = strategy.module.trainer
         if isinstance(engine, StoreEngine):
             if self._samples is not None and len(self._samples) == len(engine.samples):
                 engine.samples = self._samples
             self._samples = engine.samples
-            site.join(strategy, engine)
-        self._trainer, self._strategy, self._engine, self._report = trainer, strategy, engine, Report(trainer, engine)
+            site.join(strategy, run, engine)
+        self._trainer, self._strategy, self._run, self._engine = trainer, strategy, run, engine
+        self._report = Report(trainer, engine)
         self._is_first_batch, self._stepped, self._synced = True, False, False
         self._stop_is_asked = False
         self._validated_at: int | None = None
@@ -68,7 +68,7 @@ class DiLoCoCallback(Callback):
         strategy.patches.callback(self._forget_run)
 
     def _forget_run(self) -> None:
-        del self._trainer, self._strategy, self._engine, self._report
+        del self._trainer, self._strategy, self._run, self._engine, self._report
 
     def _note_step(self, *_: Any) -> None:
         self._stepped = True
@@ -108,7 +108,7 @@ class DiLoCoCallback(Callback):
         if self._stepped:
             self._stepped = False
             wants_to_stop = self._stop_is_asked or stock_callbacks.is_out_of_time(trainer)
-            engine.flags = self._strategy.own_flags() | self._stop_flag(wants_to_stop)
+            engine.flags = self._run.own_flags() | self._stop_flag(wants_to_stop)
             self._advance(engine.step)
         if self._strategy.agreed & Flag.STOP:
             trainer.should_stop = True
@@ -131,12 +131,15 @@ class DiLoCoCallback(Callback):
         elif not self._engine.finished:
             self._advance(self._engine.finish)
         if not self._engine.finished:  # a site was pre-empted while it waited
-            self._strategy.after_batch()
+            self._run.after_batch(self._engine)
         self._report.print_summary()
 
     def _advance(self, action: Callable[[], list[Sync] | None]) -> None:
         engine = self._engine
-        syncs = site.advance(self._strategy, engine, action) if isinstance(engine, StoreEngine) else action() or []
+        if isinstance(engine, StoreEngine):
+            syncs = site.advance(self._strategy, self._run, engine, action)
+        else:
+            syncs = action() or []
         self._report.add(syncs)
         for sync in syncs:
             self._synced = True
@@ -175,7 +178,7 @@ class DiLoCoCallback(Callback):
             self._stop_is_asked = True
             if trainer.should_stop:
                 self._advance(engine.finish)
-        self._strategy.after_batch()
+        self._run.after_batch(self._engine)
         yield
 
     @contextmanager

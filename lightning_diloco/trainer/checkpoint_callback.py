@@ -14,6 +14,7 @@ from lightning_diloco.comm.groups import together
 from lightning_diloco.comm.topology import check_count
 from lightning_diloco.trainer import internals_resume
 from lightning_diloco.trainer.saving import Request
+from lightning_diloco.trainer.stock_callbacks import is_dry_run
 
 DEFAULT_INTERVAL = timedelta(minutes=10)
 
@@ -124,7 +125,7 @@ class DiLoCoCheckpoint(internals_resume.CheckpointBase):
         if self._saved_end_of != trainer.global_step:
             self._queue(trainer, ranked=self.monitor is None)
         self.flush(trainer)
-        if self.monitor is not None and self.save_top_k != 0 and not self.best_k_models and not trainer.fast_dev_run:
+        if self.monitor is not None and self.save_top_k != 0 and not self.best_k_models and not is_dry_run(trainer):
             rank_zero_warn(f"DiLoCoCheckpoint kept no best model, because {self.monitor!r} was never logged.")
 
     @override
@@ -134,7 +135,7 @@ class DiLoCoCheckpoint(internals_resume.CheckpointBase):
         self.flush(trainer, in_background=False)
 
     def _queue(self, trainer: Trainer, ranked: bool) -> None:
-        if not trainer.fast_dev_run:
+        if not is_dry_run(trainer):
             self.queue(trainer, ranked)
 
     def flush(self, trainer: Trainer, in_background: bool = True) -> None:

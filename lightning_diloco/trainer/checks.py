@@ -15,6 +15,7 @@ from torch.utils.data import DistributedSampler
 from lightning_diloco.comm.groups import Groups
 from lightning_diloco.comm.placement import as_bytes
 from lightning_diloco.trainer import internals
+from lightning_diloco.trainer.stock_callbacks import of_kind
 
 _TUNE_ELSEWHERE = "rewinds training behind the outer optimizer's back. Run it on one device, and set what it finds"
 _REFUSED = {
@@ -27,10 +28,9 @@ _REFUSED = {
 
 
 def check_trainer(trainer: Trainer) -> None:
-    for callback in trainer.callbacks:  # type: ignore[attr-defined]
-        for kind, reason in _REFUSED.items():
-            if isinstance(callback, kind):
-                raise ValueError(f"DiLoCo can't train with `{type(callback).__name__}`: it {reason}.")
+    for kind, reason in _REFUSED.items():
+        for callback in of_kind(trainer, kind):
+            raise ValueError(f"DiLoCo can't train with `{type(callback).__name__}`: it {reason}.")
     if type(trainer.strategy.checkpoint_io) is not TorchCheckpointIO:
         rank_zero_warn("DiLoCo writes checkpoints through fsspec itself, and ignores the CheckpointIO plugin.")
     if internals.validates_by_clock(trainer):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack
 from copy import deepcopy
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import Any
 
 import torch
@@ -182,8 +182,7 @@ class DataPosition:
                     f"The checkpoint was saved with {len(self.saved)} training loaders, and there are {len(loaders)} "
                     "now. Pass the same loaders, or start a new run from `load_global_weights`."
                 )
-            saved = self.saved or [None] * len(loaders)
-            self._tracked = [Tracked(loader, self.device, its) for loader, its in zip(loaders, saved, strict=True)]
+            self._tracked = [Tracked(loader, self.device, its) for loader, its in zip_longest(loaders, self.saved)]
             self.saved = []
         for tracked in self._tracked:
             tracked.continues, tracked.reads_ahead = continues, reads_ahead

@@ -1,8 +1,8 @@
 """Which folders a Trainer's checkpoints go to, and which checkpoint a `ckpt_path` means."""
 
 import os
-from typing import TYPE_CHECKING
 
+from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
@@ -13,18 +13,18 @@ from lightning_diloco.checkpoint.storage import Folder
 from lightning_diloco.comm.groups import together
 from lightning_diloco.trainer import slurm
 from lightning_diloco.trainer.checkpoint_callback import DiLoCoCheckpoint
-from lightning_diloco.trainer.stock_callbacks import of_kind
-
-if TYPE_CHECKING:
-    from lightning_diloco.trainer.strategy import DiLoCoStrategy
+from lightning_diloco.trainer.outer_strategy import OuterStrategy
+from lightning_diloco.trainer.saving import Saver
+from lightning_diloco.trainer.stock_callbacks import is_dry_run, of_kind
 
 
 class Folders:
-    """Built before the callbacks' `setup`, which would meet a bad bucket on one rank only."""
+    def __init__(self, strategy: OuterStrategy, trainer: Trainer, saver: Saver) -> None:
+        self._strategy, self._trainer, self._saver = strategy, trainer, saver
+        self._fitting = trainer.state.fn == TrainerFn.FITTING
 
-    def __init__(self, strategy: "DiLoCoStrategy") -> None:
-        self._strategy, self._trainer = strategy, strategy.module.trainer
-        self._fitting = self._trainer.state.fn == TrainerFn.FITTING
+    def open(self) -> None:
+        """Call before the callbacks' `setup`, which would meet a bad bucket on one rank only."""
         self._default = self._for_replica(os.path.join(self._trainer.default_root_dir, "checkpoints"))
         for callback in of_kind(self._trainer, DiLoCoCheckpoint):
             callback.dirpath = callback.dirpath or self._default
@@ -48,8 +48,8 @@ class Folders:
     def _open(self, callbacks: list[ModelCheckpoint]) -> None:
         for callback in callbacks:
             callback.dirpath = self._strategy.broadcast(self._for_replica(str(callback.dirpath)))
-            if self._fitting and not self._trainer.fast_dev_run:
-                place = self._strategy.saver.place(self._folder(callback))
+            if self._fitting and not is_dry_run(self._trainer):
+                place = self._saver.place(self._folder(callback))
                 if isinstance(callback, DiLoCoCheckpoint) and not place.is_shared:
                     raise ValueError(
                         f"The ranks don't all see the same files in {callback.dirpath}, and each must write its own "
@@ -85,7 +85,7 @@ class Folders:
         if path is None:
             return []
         is_link = os.path.islink(path)
-        folder, name = self._strategy.saver.folder(os.path.realpath(path) if is_link else path.rstrip("/"))
+        folder, name = self._saver.folder(os.path.realpath(path) if is_link else path.rstrip("/"))
         folder = next((known for known in folders if known.root == folder.root), folder)
         candidates = search.starting_at(folder, name)
         if self._fitting or candidates[0].side is None:

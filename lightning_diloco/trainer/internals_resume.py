@@ -150,12 +150,13 @@ def take_loader_states(checkpoint: dict[str, Any]) -> list[Any]:
 
 
 def batch_is_ending(trainer: Trainer) -> bool:
-    progress = trainer.fit_loop.epoch_loop.batch_progress.total
+    progress: Any = trainer.fit_loop.epoch_loop.batch_progress.total
     return progress.completed < progress.processed
 
 
 def batches_this_epoch(trainer: Trainer) -> int:
-    return trainer.fit_loop.epoch_loop.batch_progress.current.processed
+    progress: Any = trainer.fit_loop.epoch_loop.batch_progress.current
+    return progress.processed
 
 
 def set_batches_this_epoch(trainer: Trainer, count: int) -> None:

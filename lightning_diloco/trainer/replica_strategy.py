@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import override
 
-from lightning_diloco.comm.context import DEFAULT_TIMEOUT, Context, join_world
+from lightning_diloco.comm.context import DEFAULT_TIMEOUT, Context
 from lightning_diloco.comm.groups import Groups, together
 from lightning_diloco.comm.placement import (
     Tie,
@@ -27,6 +27,7 @@ from lightning_diloco.comm.placement import (
     reshard,
 )
 from lightning_diloco.comm.topology import Topology, check_count
+from lightning_diloco.comm.world import join_world
 from lightning_diloco.outer.agreement import describe_model, require_same
 from lightning_diloco.replica.materialize import materialize
 from lightning_diloco.replica.pipeline import Pipeline, PipelineRunner, Stage
@@ -105,6 +106,20 @@ class ReplicaStrategy(StepsStrategy):
         """Whether no single rank holds the whole model. The same on every rank, once `setup` has built it."""
         return self._stages > 1 or self._has_dtensors
 
+    @property
+    def _layout(self) -> layout_checks.Layout:
+        return layout_checks.Layout(
+            topology=self.topology,
+            under_store=self.job_is_one_replica,
+            spawns=self.spawns,
+            zero1=self.zero1 is not None,
+            pipeline=self.pipeline is not None,
+            sync_batchnorm=self.syncs_batchnorm,
+            fsdp=self._uses_fsdp,
+            dtensors=self._has_dtensors,
+            is_sharded=self.is_sharded,
+        )
+
     def describe_settings(self) -> dict[str, Any]:
         """What all ranks must agree on before they build their groups."""
         layout = {name: repr(getattr(self, name)) for name in ("zero1", "tensor_parallel_size", "pipeline")}
@@ -125,7 +140,7 @@ class ReplicaStrategy(StepsStrategy):
             os.environ["MASTER_PORT"] = str(self.cluster_environment.main_port)
             join_world(self.global_rank, self.world_size, self.timeout, self._outer_backend)
             require_same("settings", self.describe_settings(), Context(timeout=self.timeout, cuda_backend="gloo"))
-            layout_checks.check_options(self)
+            layout_checks.check_options(self._layout)
             inner = (self.process_group_backend or "nccl") if on_cuda else "gloo"
             self._groups = Groups(
                 self.topology, timeout=self.timeout, inner_backend=inner, outer_backend=self._outer_backend
@@ -184,9 +199,9 @@ class ReplicaStrategy(StepsStrategy):
         reshard(self.module)
         own = (bool(fsdp_modules(self.module)), any(map(is_dtensor, self.module.parameters())))
         self._uses_fsdp, self._has_dtensors = map(any, zip(*self.groups.world.gather_objects(own), strict=True))
-        layout_checks.check_model(self, self._uses_fsdp, self._has_dtensors)
+        layout_checks.check_model(self._layout)
         if trainer.state.fn == TrainerFn.FITTING:
-            layout_checks.check_training(self, trainer, self._uses_fsdp)
+            layout_checks.check_training(self._layout, trainer)
         if self._uses_fsdp and self._was_built_empty:
             rank_zero_warn(
                 "`init_module(empty_init=True)` has left the weights uninitialised, unless you load them. "
@@ -223,7 +238,7 @@ class ReplicaStrategy(StepsStrategy):
         # Over the whole model, so that every stage forms the same groups and puts a shared parameter in the same one.
         with self._whole_model():
             super().setup_optimizers(trainer)
-        layout_checks.check_optimizers(self)
+        layout_checks.check_optimizers(self._layout, self.optimizers)
         for optimizer in self.optimizers:
             if split := split_of(self.module):
                 split.prune(optimizer)

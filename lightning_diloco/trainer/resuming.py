@@ -1,7 +1,7 @@
 """Puts a checkpoint back into a run, step by step as Lightning sets the run up."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import lightning
 import torch
@@ -21,9 +21,7 @@ from lightning_diloco.outer import state
 from lightning_diloco.outer.agreement import differences
 from lightning_diloco.outer.engine import Engine
 from lightning_diloco.trainer import internals, internals_resume, rng
-
-if TYPE_CHECKING:
-    from lightning_diloco.trainer.strategy import DiLoCoStrategy
+from lightning_diloco.trainer.outer_strategy import OuterStrategy
 
 
 class Source:
@@ -31,11 +29,11 @@ class Source:
 
     manifest: Manifest | None = None
 
-    def __init__(self, strategy: "DiLoCoStrategy", url: str, checkpoint: dict[str, Any]) -> None:
+    def __init__(self, strategy: OuterStrategy, url: str, checkpoint: dict[str, Any]) -> None:
         self.strategy, self.url, self.checkpoint = strategy, url, checkpoint
         self.fitting = strategy.module.trainer.state.fn == TrainerFn.FITTING
         self.loader_states = internals_resume.take_loader_states(checkpoint)
-        # As in `snapshot._progress`, as far as it is known.
+        # As in `Run.progress`, as far as it is known.
         self.progress: dict[str, Any] = {}
         self.losses: list[str] = []
 
@@ -107,7 +105,7 @@ class Source:
 class ScriptSource(Source):
     """The run of a hand-written DiLoCo script."""
 
-    def __init__(self, strategy: "DiLoCoStrategy", found: Candidate, trusted: bool) -> None:
+    def __init__(self, strategy: OuterStrategy, found: Candidate, trusted: bool) -> None:
         self._run = legacy.load(found.folder, strategy.replica, strategy.settings.sync_every, trusted)
         self._run.rename_for(strategy.module.state_dict())
         checkpoint = {
@@ -139,7 +137,7 @@ class ScriptSource(Source):
 class SaveSource(Source):
     """One of this package's saves, from any layout."""
 
-    def __init__(self, strategy: "DiLoCoStrategy", found: Candidate, trusted: bool) -> None:
+    def __init__(self, strategy: OuterStrategy, found: Candidate, trusted: bool) -> None:
         assert found.manifest is not None
         self.manifest, side = found.manifest, Catalog(found.folder).side(found.manifest.side)
         super().__init__(strategy, found.url, {"state_dict": {}} | read_main(side, MAIN, trusted, self.manifest))
@@ -207,7 +205,7 @@ class SaveSource(Source):
         self.losses += state.restore(engine, self._outer, self._read, state.outer_keys(self._parts.kinds()))
 
 
-def open_source(strategy: "DiLoCoStrategy", found: Candidate, trusted: bool) -> Source:
+def open_source(strategy: OuterStrategy, found: Candidate, trusted: bool) -> Source:
     if found.manifest is not None:
         return SaveSource(strategy, found, trusted)
     if found.name is None:

@@ -7,7 +7,7 @@ import signal
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint, ProgressBar
@@ -16,28 +16,31 @@ from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
+from lightning_diloco.comm.groups import together
+from lightning_diloco.comm.placement import local
 from lightning_diloco.outer.engine import Engine
 from lightning_diloco.outer.header import Flag
-from lightning_diloco.trainer import internals, internals_resume, signals, slurm
+from lightning_diloco.outer.store.engine import StoreEngine
+from lightning_diloco.trainer import checks, internals, internals_resume, rng, signals, slurm
 from lightning_diloco.trainer.checkpoint_callback import DiLoCoCheckpoint
 from lightning_diloco.trainer.data import DataPosition, is_stateful, warn_of_repeats
+from lightning_diloco.trainer.folders import Folders
+from lightning_diloco.trainer.outer_strategy import OuterStrategy
 from lightning_diloco.trainer.resuming import Source, restore_rank_state
+from lightning_diloco.trainer.saving import Saver
 from lightning_diloco.trainer.stock_callbacks import of_kind
-
-if TYPE_CHECKING:
-    from lightning_diloco.trainer.strategy import DiLoCoStrategy
 
 log = logging.getLogger("lightning_diloco")
 
 
 class Run:
-    def __init__(self, strategy: "DiLoCoStrategy", trainer: Trainer) -> None:
-        self._strategy, self._trainer = strategy, trainer
-        self.data = DataPosition()
+    def __init__(self, strategy: OuterStrategy, trainer: Trainer, saver: Saver, folders: Folders) -> None:
+        self._strategy, self._trainer, self._saver, self._folders = strategy, trainer, saver, folders
+        self._data = DataPosition()
         self.requires_grad_at_setup: dict[str, bool] = {}
         self.steps_at_batch_start = -1
         # Between a batch's last hook and its validation.
-        self.is_after_batch = False
+        self._is_after_batch = False
         self._signalled = self._agreed_exit = Flag.NONE
         self._continues_epoch = False
         self._logged_notice_for: float | None = None
@@ -49,19 +52,47 @@ class Run:
             signals.handling([signal.SIGTERM, self._requeue_signal], self._note_signal),
             internals.without_signal_handlers(self._trainer),
             internals.without_sigterm_broadcast(self._trainer),
-            internals_resume.tracking_loaders(self._trainer, self.data.track),
-            internals_resume.around_training(self._trainer, self._training),
+            internals_resume.tracking_loaders(self._trainer, self._data.track),
             internals.around_epoch_end(self._trainer, self._epoch_end),
         ):
             strategy.patches.enter_context(patch)
 
-    def is_accumulating(self) -> bool:
-        engine = self._strategy.engine
-        return engine is not None and engine.steps == self.steps_at_batch_start
+    def progress(self) -> dict[str, Any]:
+        """What Lightning's own checkpoint lacks for an exact continuation."""
+        strategy, trainer = self._strategy, self._trainer
+        is_accumulating = strategy.engine is not None and strategy.engine.steps == self.steps_at_batch_start
+        batch_is_open = self._is_after_batch or internals_resume.batch_is_ending(trainer)
+        with_gradients = [item for item in strategy.placed if item.parameter.grad is not None and is_accumulating]
+        return {
+            "phase": "validation" if trainer.validating else "batch" if batch_is_open else "done",
+            "random": strategy.training_rng or rng.capture(strategy.root_device),
+            "data": self._data.state(),
+            "data_shards": strategy.topology.data_shard(0)[1],
+            "metrics": {name: value.detach().cpu() for name, value in internals_resume.known_metrics(trainer).items()},
+            "gradients": {item.name: local(item.parameter.grad) for item in with_gradients},  # type: ignore[arg-type]
+            # Only changes, so that a resumed script may still freeze other parameters.
+            "requires_grad": {
+                item.name: item.parameter.requires_grad
+                for item in strategy.placed
+                if item.parameter.requires_grad != self.requires_grad_at_setup.get(item.name)
+            },
+        }
+
+    def start_engine(self, source: Source | None) -> Engine:
+        strategy = self._strategy
+        checks.check_optimizers(strategy.optimizers)
+        if source is not None:
+            source.load_requires_grad()
+        parts = strategy.module, strategy.optimizers, strategy.placed, strategy.groups, strategy.settings
+        strategy.engine = engine = StoreEngine(strategy.exchange, *parts) if strategy.exchange else Engine(*parts)
+        strategy.patches.callback(engine.close)
+        if source is not None:
+            together(strategy.groups.world, lambda: source.load_engine(engine))
+        return engine
 
     @contextmanager
-    def _training(self) -> Iterator[None]:
-        strategy, source = self._strategy, self._strategy.source
+    def training(self, source: Source | None) -> Iterator[None]:
+        strategy = self._strategy
         if source is not None:
             internals_resume.known_metrics(self._trainer).update(source.progress.get("metrics", {}))
             self._continues_epoch = internals_resume.settle_counters(self._trainer)
@@ -71,13 +102,13 @@ class Run:
         yield
         if strategy.engine is None and source is not None and source.manifest is not None:
             # Nothing was left to train. The state must still be there for `trainer.save_checkpoint`.
-            strategy.start_engine().abandon_round()
-            self.data.saved = source.progress.get("data", [])
+            self.start_engine(source).abandon_round()
+            self._data.saved = source.progress.get("data", [])
             strategy.training_rng = source.progress.get("random")
 
     def begin(self, engine: Engine, source: Source | None) -> None:
         trainer = self._trainer
-        self.data.device = self._strategy.root_device
+        self._data.device = self._strategy.root_device
         self._began = time.monotonic(), engine.steps
         for callback in of_kind(trainer, DiLoCoCheckpoint):
             callback.begin(engine.steps)
@@ -97,38 +128,42 @@ class Run:
 
     def _position_data(self, source: Source) -> None:
         trainer, progress = self._trainer, source.progress
-        self.data.saved = progress.get("data", [])
+        self._data.saved = progress.get("data", [])
         batches = internals_resume.batches_this_epoch(trainer)
         within_epoch = self._continues_epoch and not trainer.is_last_batch
-        if within_epoch and "data" in progress and not self.data.saved:
+        if within_epoch and "data" in progress and not self._data.saved:
             warn_of_repeats("a loader that `training_step` reads through `dataloader_iter`")
         elif "data" not in progress:
             if within_epoch:
                 # Lightning's sampler deals the same order to any number of shards, so about the same samples are left.
                 shards = self._strategy.topology.data_shard(0)[1]
-                batches = min(batches * progress.get("data_shards", shards) // shards, trainer.num_training_batches)
+                batches = batches * progress.get("data_shards", shards) // shards
+                batches = int(min(batches, trainer.num_training_batches))
                 batches -= batches % trainer.accumulate_grad_batches
-                internals_resume.set_batches_this_epoch(trainer, int(batches))
+                internals_resume.set_batches_this_epoch(trainer, batches)
             states = iter(source.loader_states if self._strategy.data_shard[1] == 1 else ())
-            self.data.saved = [
+            self._data.saved = [
                 {"yielded": batches, "loader": next(states, None) if is_stateful(loader) else None}
                 for loader in internals.train_loaders(trainer)
             ]
-        period, next_epoch = trainer.reload_dataloaders_every_n_epochs, trainer.current_epoch + self._continues_epoch
+        period = trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
+        next_epoch = trainer.current_epoch + self._continues_epoch
         if period and not within_epoch and next_epoch % period == 0:
-            self.data.saved = []  # the unbroken run would get new loaders now
+            self._data.saved = []  # the unbroken run would get new loaders now
 
     def _note_signal(self, number: int) -> None:
         self._signalled |= Flag.REQUEUE if number == self._requeue_signal else Flag.PREEMPT
 
     def own_flags(self) -> Flag:
+        """What this rank asks of the others at the next sync."""
         is_due = self._strategy.is_global_zero and any(c.is_due() for c in of_kind(self._trainer, DiLoCoCheckpoint))
-        return self._signalled | self._strategy.saver.flags() | (Flag.SAVE if is_due else Flag.NONE)
+        return self._signalled | self._saver.flags() | (Flag.SAVE if is_due else Flag.NONE)
 
-    def after_batch(self, engine: Engine, agreed: Flag) -> None:
-        trainer, strategy = self._trainer, self._strategy
+    def after_batch(self, engine: Engine) -> None:
+        """Act on the agreed flags, once all of a batch's hooks have run."""
+        trainer, strategy, agreed = self._trainer, self._strategy, self._strategy.agreed
         if agreed & Flag.UPLOAD_FAILED:
-            strategy.saver.wait()
+            self._saver.wait()
         if agreed & (Flag.PREEMPT | Flag.REQUEUE) and not engine.finished:
             self._agreed_exit = agreed
         callbacks = of_kind(trainer, DiLoCoCheckpoint)
@@ -140,9 +175,9 @@ class Run:
         self._log_notice(engine)
         # That hook often needs what the epoch's steps collected in memory, so a resume must not start with it.
         if not (trainer.is_last_batch and is_overridden("on_train_epoch_end", strategy.module)):
-            self.is_after_batch = True
+            self._is_after_batch = True
             self._save_and_exit_as_agreed()
-            self.is_after_batch = False
+            self._is_after_batch = False
 
     @contextmanager
     def _epoch_end(self) -> Iterator[None]:
@@ -173,7 +208,7 @@ class Run:
             for callback in reversed(callbacks):
                 callback.flush(trainer, in_background=False)
             return callbacks[0].last_model_path
-        folder = self._strategy.folders.for_last()
+        folder = self._folders.for_last()
         keepers = [c for c in of_kind(trainer, ModelCheckpoint) if c.save_last and str(c.dirpath) == folder.url()]
         url = next((keeper.last_model_path for keeper in keepers if keeper.last_model_path), folder.url("last.ckpt"))
         for keeper in keepers:
@@ -183,7 +218,7 @@ class Run:
 
     def _log_notice(self, engine: Engine) -> None:
         """Once after the first round, and once more when a save has been timed."""
-        seconds, logged = self._strategy.saver.seconds, self._logged_notice_for
+        seconds, logged = self._saver.seconds, self._logged_notice_for
         has_run_a_round = engine.steps - self._began[1] >= engine.settings.sync_every
         if has_run_a_round and (logged is None or (seconds and not logged)):
             self._logged_notice_for = seconds
@@ -195,7 +230,7 @@ class Run:
         assert strategy.engine is not None
         step_seconds = (time.monotonic() - self._began[0]) / max(1, strategy.engine.steps - self._began[1])
         steps = 1 if strategy.exchange else math.ceil(settings.sync_every / settings.fragments) + settings.overlap_steps
-        wait, save = steps * step_seconds, strategy.saver.seconds
+        wait, save = steps * step_seconds, self._saver.seconds
         return (
             f"A pre-emption needs a lead time of about {wait + 2 * save:.1f} s: up to {wait:.1f} s to the next sync, "
             + (f"and {save:.1f} s each for its save and one in flight." if save else "plus a save, not timed yet.")

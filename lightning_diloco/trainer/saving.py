@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import fsspec
 from lightning.pytorch.utilities import rank_zero_warn
@@ -18,13 +18,12 @@ from lightning_diloco.checkpoint.storage import Folder, split_url
 from lightning_diloco.checkpoint.upload import Staging, Upload
 from lightning_diloco.checkpoint.weights import is_hyperparameter_key
 from lightning_diloco.comm.groups import together
+from lightning_diloco.comm.placement import reshard
 from lightning_diloco.outer.header import Flag
 from lightning_diloco.trainer import slurm
 from lightning_diloco.trainer.internals import do_nothing
-from lightning_diloco.trainer.snapshot import take_part
-
-if TYPE_CHECKING:
-    from lightning_diloco.trainer.strategy import DiLoCoStrategy
+from lightning_diloco.trainer.outer_strategy import OuterStrategy
+from lightning_diloco.trainer.snapshot import Part, take_part
 
 # After an error, how long the committing rank still waits for the parts of ranks that may be dead.
 _GRACE_SECONDS = 10
@@ -53,7 +52,7 @@ class Place:
 class Saver:
     """One save is in flight at a time. Every method but `flags` and `abandon` is collective."""
 
-    def __init__(self, strategy: "DiLoCoStrategy") -> None:
+    def __init__(self, strategy: OuterStrategy) -> None:
         self._strategy = strategy
         self._places: dict[str, Place] = {}
         self._staging = Staging()
@@ -101,7 +100,13 @@ class Saver:
         finally:
             self._request = None
 
-    def save(self, checkpoint: dict[str, Any], url: str, storage_options: dict[str, Any] | None) -> None:
+    def save(
+        self,
+        checkpoint: dict[str, Any],
+        url: str,
+        storage_options: dict[str, Any] | None,
+        progress: Callable[[], dict[str, Any]],
+    ) -> None:
         strategy, request, started = self._strategy, self._request or Request([url]), time.monotonic()
         world = strategy.groups.world
         self.wait()
@@ -120,7 +125,13 @@ class Saver:
 
         side = together(world, place.catalog.new_side if world.rank == 0 else str)[0]
         manifest = self._manifest(side, place, [self.folder(url)[1] for url in request.saves], resumable)
-        together(world, lambda: self._start(checkpoint, place, manifest, request, started))
+
+        def start() -> None:
+            reshard(strategy.module)
+            part = take_part(strategy, checkpoint, progress() if resumable else None)
+            self._start(checkpoint, part, place, manifest, request, started)
+
+        together(world, start)
         if not request.in_background:
             self.wait()
             self._staging = Staging()
@@ -136,15 +147,15 @@ class Saver:
             topology=asdict(strategy.topology),
             settings=strategy.settings.summary(),
             names=names,
-            previous=latest and (latest.previous if latest.step == step else latest.side),
+            previous=None if latest is None else latest.previous if latest.step == step else latest.side,
             slurm_job=slurm.job_id(),
         )
 
     def _start(
-        self, checkpoint: dict[str, Any], place: Place, manifest: Manifest, request: Request, started: float
+        self, checkpoint: dict[str, Any], part: Part, place: Place, manifest: Manifest, request: Request, started: float
     ) -> None:
         strategy, rank = self._strategy, self._strategy.global_rank
-        values, pieces = take_part(strategy, checkpoint, manifest.resumable)
+        values, pieces = part
         pieces = [(piece, self._staging.copy(tensor)) for piece, tensor in pieces]
         main = self._main(checkpoint, manifest) if rank == 0 else None
         self._staging.finish()
@@ -201,7 +212,7 @@ class Saver:
             if folder.url(name) != self.resumed_url:
                 folder.remove(name)
         if newest is not None:
-            place.catalog.clear_before(newest.side, keep=[newest.previous, self.resumed and self.resumed.side])
+            place.catalog.clear_before(newest.side, keep=[newest.previous, self.resumed.side if self.resumed else None])
 
     def flags(self) -> Flag:
         if self._in_flight is None:

@@ -3,7 +3,6 @@
 import signal
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
@@ -13,17 +12,16 @@ from lightning_diloco.outer.store.crew import PreemptedError
 from lightning_diloco.outer.store.engine import StoreEngine
 from lightning_diloco.trainer import internals
 from lightning_diloco.trainer.checkpoint_callback import DiLoCoCheckpoint
+from lightning_diloco.trainer.outer_strategy import OuterStrategy
+from lightning_diloco.trainer.run import Run
 from lightning_diloco.trainer.stock_callbacks import of_kind
 
-if TYPE_CHECKING:
-    from lightning_diloco.trainer.strategy import DiLoCoStrategy
 
-
-def join(strategy: "DiLoCoStrategy", engine: StoreEngine) -> None:
+def join(strategy: OuterStrategy, run: Run, engine: StoreEngine) -> None:
     """A failure here saves nothing, because nothing has been trained yet."""
     for callback in of_kind(strategy.module.trainer, DiLoCoCheckpoint):
         callback.begin(engine.steps)  # the flags depend on its clock
-    engine.crew.own_flags = strategy.own_flags
+    engine.crew.own_flags = run.own_flags
     try:
         engine.join({"max_steps": strategy.module.trainer.max_steps})
     except PreemptedError:
@@ -31,7 +29,9 @@ def join(strategy: "DiLoCoStrategy", engine: StoreEngine) -> None:
     _follow(strategy, engine)
 
 
-def advance(strategy: "DiLoCoStrategy", engine: StoreEngine, action: Callable[[], list[Sync] | None]) -> list[Sync]:
+def advance(
+    strategy: OuterStrategy, run: Run, engine: StoreEngine, action: Callable[[], list[Sync] | None]
+) -> list[Sync]:
     """Call one of the engine's methods, which may jump ahead, find the run ended, be pre-empted or time out."""
     try:
         syncs = action() or []
@@ -39,14 +39,14 @@ def advance(strategy: "DiLoCoStrategy", engine: StoreEngine, action: Callable[[]
         syncs = []  # the flags make the strategy save and exit
     except TimeoutError:
         _follow(strategy, engine)
-        strategy.save_last()
+        run.save_last()
         raise
     _follow(strategy, engine)
     strategy.agreed |= engine.crew.flags
     return syncs
 
 
-def _follow(strategy: "DiLoCoStrategy", engine: StoreEngine) -> None:
+def _follow(strategy: OuterStrategy, engine: StoreEngine) -> None:
     trainer = strategy.module.trainer
     if engine.skipped:
         with warnings.catch_warnings():

@@ -1,29 +1,25 @@
 """What one rank puts into a save."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
 from lightning_diloco.checkpoint import optimizers
 from lightning_diloco.checkpoint.parts import Piece, box_of
 from lightning_diloco.checkpoint.weights import describe_shards, is_hyperparameter_key
-from lightning_diloco.comm.placement import Slice, local, reshard
+from lightning_diloco.comm.placement import Slice, local
 from lightning_diloco.outer import state
-from lightning_diloco.trainer import internals_resume, rng
+from lightning_diloco.trainer import internals_resume
+from lightning_diloco.trainer.outer_strategy import OuterStrategy
 
-if TYPE_CHECKING:
-    from lightning_diloco.trainer.strategy import DiLoCoStrategy
-
+Part = tuple[dict[str, Any], list[tuple[Piece, Tensor]]]
 # Entries of Lightning's checkpoint that go into the .ckpt alone, or into pieces.
 _NOT_PER_RANK = ("state_dict", "current_model_state", "optimizer_states")
 
 
-def take_part(
-    strategy: "DiLoCoStrategy", checkpoint: dict[str, Any], resumable: bool
-) -> tuple[dict[str, Any], list[tuple[Piece, Tensor]]]:
-    """Plain values, and views of live tensors. Collective."""
-    engine, position = strategy.engine, strategy.groups.position
-    reshard(strategy.module)
+def take_part(strategy: OuterStrategy, checkpoint: dict[str, Any], progress: dict[str, Any] | None) -> Part:
+    """Plain values, and views of live tensors. Without `progress`, only the weights. Collective."""
+    engine, position, resumable = strategy.engine, strategy.groups.position, progress is not None
     internals_resume.take_loader_states(checkpoint)
     values: dict[str, Any] = {}
     shared: list[Slice] = []
@@ -41,7 +37,7 @@ def take_part(
             for key, value in checkpoint.items()
             if key not in _NOT_PER_RANK and not is_hyperparameter_key(key)
         }
-        values["progress"] = _progress(strategy)
+        values["progress"] = progress
         values["optimizers"] = []
         for index, (optimizer, saved) in enumerate(
             zip(strategy.optimizers, checkpoint["optimizer_states"], strict=True)
@@ -64,24 +60,3 @@ def _piece(part: Slice, replica: int | None) -> tuple[Piece, Tensor]:
     parameter, dtype = part.placed.parameter, str(part.values.dtype).removeprefix("torch.")
     shape, box = tuple(parameter.shape), box_of(parameter)
     return Piece(part.kind, replica, part.placed.name, dtype, shape, box, part.start, len(part.values)), part.values
-
-
-def _progress(strategy: "DiLoCoStrategy") -> dict[str, Any]:
-    """What Lightning's own checkpoint lacks for an exact continuation."""
-    trainer, run = strategy.module.trainer, strategy.run
-    batch_is_open = run.is_after_batch or internals_resume.batch_is_ending(trainer)
-    with_gradients = [item for item in strategy.placed if item.parameter.grad is not None and run.is_accumulating()]
-    return {
-        "phase": "validation" if trainer.validating else "batch" if batch_is_open else "done",
-        "random": strategy.training_rng or rng.capture(strategy.root_device),
-        "data": run.data.state(),
-        "data_shards": strategy.topology.data_shard(0)[1],
-        "metrics": {name: value.detach().cpu() for name, value in internals_resume.known_metrics(trainer).items()},
-        "gradients": {item.name: local(item.parameter.grad) for item in with_gradients},  # type: ignore[arg-type]
-        # Only changes, so that a resumed script may still freeze other parameters.
-        "requires_grad": {
-            item.name: item.parameter.requires_grad
-            for item in strategy.placed
-            if item.parameter.requires_grad != run.requires_grad_at_setup.get(item.name)
-        },
-    }

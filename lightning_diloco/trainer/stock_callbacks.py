@@ -15,6 +15,10 @@ def of_kind(trainer: Trainer, kind: Any) -> list[Any]:
     return [callback for callback in trainer.callbacks if isinstance(callback, kind)]  # type: ignore[attr-defined]
 
 
+def is_dry_run(trainer: Trainer) -> bool:
+    return bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
+
+
 def is_out_of_time(trainer: Trainer) -> bool:
     return any(internals.checks_every_step(t) and t.time_remaining() <= 0 for t in of_kind(trainer, Timer))
 

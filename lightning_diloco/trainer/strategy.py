@@ -4,7 +4,7 @@ import os
 import signal
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import StrategyRegistry
@@ -18,7 +18,6 @@ from lightning_diloco.checkpoint.weights import read_main
 from lightning_diloco.comm.groups import together
 from lightning_diloco.comm.placement import align, persistent_buffers
 from lightning_diloco.outer.agreement import require_same
-from lightning_diloco.outer.engine import Engine
 from lightning_diloco.outer.header import Flag
 from lightning_diloco.outer.settings import OptimizerCallable, Settings
 from lightning_diloco.outer.store import StoreExchange
@@ -27,16 +26,14 @@ from lightning_diloco.replica.zero1 import ZeRO1
 from lightning_diloco.trainer import checks, internals_resume, rng, signals
 from lightning_diloco.trainer.callback import DiLoCoCallback
 from lightning_diloco.trainer.folders import Folders
-from lightning_diloco.trainer.replica_strategy import ReplicaStrategy
+from lightning_diloco.trainer.outer_strategy import OuterStrategy
 from lightning_diloco.trainer.resuming import Source, open_source
 from lightning_diloco.trainer.run import Run
 from lightning_diloco.trainer.saving import Saver
 from lightning_diloco.trainer.stock_callbacks import of_kind
 
-T = TypeVar("T")
 
-
-class DiLoCoStrategy(ReplicaStrategy):
+class DiLoCoStrategy(OuterStrategy):
     """Trains replicas that take local steps in silence and meet once a round for one outer step.
 
     Args:
@@ -59,8 +56,8 @@ class DiLoCoStrategy(ReplicaStrategy):
     """
 
     strategy_name = "diloco"
-    run: Run
-    folders: Folders
+    _run: Run
+    _folders: Folders
 
     def __init__(
         self,
@@ -104,65 +101,28 @@ class DiLoCoStrategy(ReplicaStrategy):
             pipeline=pipeline,
             **kwargs,
         )
-        self.exchange = exchange
-        # Exists from the start of training, and outlives `fit` so that its state can still be saved.
-        self.engine: Engine | None = None
-        # Undoes the changes to Lightning's objects when the entry point returns.
-        self.patches = ExitStack()
-        # The flags of the syncs that the latest batch applied.
-        self.agreed = Flag.NONE
-        # During validation and after `fit`: the random state that training will go on from.
-        self.training_rng: dict[str, Any] | None = None
-        self.saver = Saver(self)
+        if exchange is not None and not isinstance(exchange, StoreExchange):
+            raise TypeError(f"`exchange` must be a `lightning_diloco.StoreExchange(...)` or None, but is {exchange!r}.")
+        self.exchange, self.patches, self.saver = exchange, ExitStack(), Saver(self)
         # The checkpoint that is being loaded.
-        self.source: Source | None = None
-
-    @property
-    def replica(self) -> int:
-        return self.exchange.replica if self.exchange else self.topology.position(self.global_rank).replica
-
-    @property
-    def num_replicas(self) -> int:
-        return self.exchange.replicas if self.exchange else self.topology.replicas
-
-    @property
-    @override
-    def job_is_one_replica(self) -> bool:
-        return self.exchange is not None
-
-    @property
-    def data_shard(self) -> tuple[int, int]:
-        """(index, count) that an iterable dataset or a hand-made sampler must shard by."""
-        index, count = self.topology.data_shard(self.global_rank)
-        trainer = self.lightning_module and self.lightning_module.trainer
-        # Nothing is reduced across sites, so each evaluates all of the data.
-        if not self.exchange or (trainer and (trainer.evaluating or trainer.sanity_checking or trainer.predicting)):
-            return index, count
-        # By site first, so that the shards are disjoint however many data ranks each site has.
-        return self.replica + index * self.num_replicas, count * self.num_replicas
-
-    @property
-    @override
-    def distributed_sampler_kwargs(self) -> dict[str, Any]:
-        index, count = self.data_shard
-        return {"rank": index, "num_replicas": count}
-
-    @override
-    def describe_settings(self) -> dict[str, Any]:
-        return super().describe_settings() | self.settings.summary()
+        self._source: Source | None = None
 
     @override
     @contextmanager
     def around_entry_point(self, trainer: Trainer) -> Iterator[None]:
         with self.patches:
             self.patches.enter_context(internals_resume.resolving_paths(trainer, self._open_checkpoint))
-            if trainer.state.fn == TrainerFn.FITTING:
-                self.engine, self.training_rng, self.agreed = None, None, Flag.NONE
-                self.saver, self.run = Saver(self), Run(self, trainer)
+            if fitting := trainer.state.fn == TrainerFn.FITTING:
+                self.engine, self.training_rng, self.agreed, self.saver = None, None, Flag.NONE, Saver(self)
+            self._folders = Folders(self, trainer, self.saver)
+            if fitting:
+                self._run = Run(self, trainer, self.saver, self._folders)
+                training = internals_resume.around_training(trainer, lambda: self._run.training(self._source))
+                self.patches.enter_context(training)
             try:
                 yield
             finally:
-                self.in_epoch, self.source = False, None
+                self.in_epoch, self._source = False, None
                 self.saver.abandon()
 
     @override
@@ -179,7 +139,7 @@ class DiLoCoStrategy(ReplicaStrategy):
         if trainer.state.fn == TrainerFn.FITTING:
             together(self.groups.world, lambda: checks.check_trainer(trainer))
             require_same("Trainer options", checks.describe_trainer(trainer), self.groups.world)
-        self.folders = Folders(self)
+        self._folders.open()
 
     @override
     def process_dataloader(self, dataloader: object) -> object:
@@ -189,47 +149,23 @@ class DiLoCoStrategy(ReplicaStrategy):
 
     @override
     def prepare_weights(self, trainer: Trainer) -> None:
-        if (source := self.source) is not None:
+        if (source := self._source) is not None:
             together(self.groups.world, lambda: source.load_weights(self.module.strict_loading))
         align(self.placed, list(persistent_buffers(self.module).values()), self.groups)
         if trainer.state.fn == TrainerFn.FITTING:
-            self.run.requires_grad_at_setup = {item.name: item.parameter.requires_grad for item in self.placed}
-
-    def start_engine(self) -> Engine:
-        checks.check_optimizers(self.optimizers)
-        source, build = self.source, self.exchange.build_engine if self.exchange else Engine
-        if source is not None:
-            source.load_requires_grad()
-        self.engine = engine = build(self.module, self.optimizers, self.placed, self.groups, self.settings)
-        self.patches.callback(engine.close)
-        if source is not None:
-            together(self.groups.world, lambda: source.load_engine(engine))
-        return engine
+            self._run.requires_grad_at_setup = {item.name: item.parameter.requires_grad for item in self.placed}
 
     @override
     def on_train_start(self) -> None:
-        engine = self.start_engine()
-        of_kind(self.module.trainer, DiLoCoCallback)[0].begin(self, engine)
-        self.run.begin(engine, self.source)
-        self.source = None
+        engine = self._run.start_engine(self._source)
+        of_kind(self.module.trainer, DiLoCoCallback)[0].begin(self, self._run, engine)
+        self._run.begin(engine, self._source)
+        self._source = None
 
     @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         super().on_train_batch_start(batch, batch_idx)
-        self.run.steps_at_batch_start = self.engine.steps if self.engine else -1
-
-    def own_flags(self) -> Flag:
-        """What this rank asks of the others at the next sync."""
-        return self.run.own_flags()
-
-    def after_batch(self) -> None:
-        """Act on the agreed flags, once all of a batch's hooks have run."""
-        assert self.engine is not None
-        self.run.after_batch(self.engine, self.agreed)
-
-    def save_last(self) -> str:
-        """Commit a last.ckpt now, and return its URL."""
-        return self.run.save_last()
+        self._run.steps_at_batch_start = self.engine.steps if self.engine else -1
 
     @override
     def on_train_end(self) -> None:
@@ -246,7 +182,7 @@ class DiLoCoStrategy(ReplicaStrategy):
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         if self._groups is not None:
-            self.saver.save(checkpoint, os.fspath(filepath), storage_options)
+            self.saver.save(checkpoint, os.fspath(filepath), storage_options, lambda: self._run.progress())
             return
         if self.spawns:
             rank_zero_warn(
@@ -261,13 +197,13 @@ class DiLoCoStrategy(ReplicaStrategy):
         self.saver.remove(os.fspath(filepath))
 
     def _open_checkpoint(self, path: str | None, weights_only: bool | None) -> str | None:
-        found = self.folders.resolve(path)
+        found = self._folders.resolve(path)
         if found is None:
             return None
         self.engine = None
 
         def read() -> None:
-            self.source = open_source(self, found, trusted=weights_only is False)
+            self._source = open_source(self, found, trusted=weights_only is False)
 
         together(self.groups.world, read)
         self.saver.resumed_url, self.saver.resumed = found.url, found.manifest
@@ -275,50 +211,24 @@ class DiLoCoStrategy(ReplicaStrategy):
 
     @override
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        if self.source is not None and self.source.url == checkpoint_path:
-            return self.source.checkpoint
+        if self._source is not None and self._source.url == checkpoint_path:
+            return self._source.checkpoint
         return read_main(*self.saver.folder(os.fspath(checkpoint_path)), trusted=weights_only is False)
 
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         # A source waits for `prepare_weights`, when the parameters have their place and dtype.
-        if self.source is None:
+        if self._source is None:
             super().load_model_state_dict(checkpoint, strict)
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        assert self.source is not None
-        together(self.groups.world, self.source.load_optimizers)
-
-    def meet(self, occasion: str) -> None:
-        """During training, make sure that all ranks are here before they enter a collective of the world."""
-        if self.engine is not None and not self.engine.finished:
-            self.engine.meet(occasion)
-
-    @override
-    def barrier(self, *args: Any, **kwargs: Any) -> None:
-        if self._groups is not None:
-            self.meet("a barrier")
-            self.groups.world.barrier().wait()
-
-    @override
-    def broadcast(self, obj: T, src: int = 0) -> T:
-        if self._groups is None:
-            return obj
-        self.meet("a broadcast")
-        return self.groups.world.broadcast_object(obj, src)
-
-    @override
-    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        if self._groups is None:
-            return decision
-        self.meet("a joint decision")
-        votes = self.groups.world.gather_objects(bool(decision))
-        return False not in votes if all else True in votes
+        assert self._source is not None
+        together(self.groups.world, self._source.load_optimizers)
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__() | {"engine": None, "patches": ExitStack(), "saver": None}
-        return {name: value for name, value in state.items() if name not in ("run", "folders")}
+        return {name: value for name, value in state.items() if name not in ("_run", "_folders")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

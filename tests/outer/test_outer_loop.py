@@ -98,3 +98,16 @@ def test_error_feedback_on_both_legs_loses_at_most_a_level_in_all():
     first, second = run(small_values_beside_a_large_one, 2)
     assert torch.equal(first, second)
     assert first[0] == pytest.approx(100, abs=0.15) and first[1:128].tolist() == pytest.approx([1.5] * 127, abs=0.15)
+
+
+def wrap_in_ddp():
+    join_process_group()
+    model = nn.parallel.DistributedDataParallel(nn.Linear(1, 1))
+    OuterLoop(model, ranks_per_replica=2)
+    print("accepted within a replica")
+    OuterLoop(model)
+
+
+def test_a_ddp_wrapper_that_spans_replicas_is_refused():
+    assert_all_fail(outcomes := launch(wrap_in_ddp, 2), "spans replicas")
+    assert "accepted within a replica" in outcomes[0].output

@@ -98,9 +98,13 @@ def test_max_time_ends_the_run_at_a_sync():
     check(run(fit, 2, ClockJumps, max_steps=50, max_time={"hours": 1}), -0.2908, 4)
 
 
+def fit_with_ema():
+    return fit(max_steps=4, callbacks=[EMAWeightAveraging(decay=0.5)])
+
+
 def test_weight_averaging_averages_the_global_weights():
     # It starts as a copy of 0.468, and then decays twice towards -0.2908.
-    check(run(fit, 2, max_steps=4, callbacks=[EMAWeightAveraging(decay=0.5)]), 0.25 * 0.468 - 0.75 * 0.2908, 4)
+    check(run(fit_with_ema, 2), 0.25 * 0.468 - 0.75 * 0.2908, 4)
 
 
 class Logs(ThreeBatches):

@@ -2,15 +2,22 @@
 
 import queue
 import statistics
+import uuid
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import NamedTuple
 
+from lightning_diloco.checkpoint.storage import Folder
+from lightning_diloco.outer.optimizer import Rule
+from lightning_diloco.outer.settings import Settings
 from lightning_diloco.outer.store.clock import Clock
+from lightning_diloco.outer.store.exchange import StoreExchange
 from lightning_diloco.outer.store.history import Head
+from lightning_diloco.outer.store.ledger import Ledger
+from lightning_diloco.outer.store.model import loader
 from lightning_diloco.outer.store.records import Manifest, Marker
-from lightning_diloco.outer.store.site import Site
+from lightning_diloco.outer.store.site import Options, Site
 
 # Sites whose steps differ by less than this factor count as equally fast.
 SLOWER = 1.5
@@ -119,3 +126,17 @@ class Agent:
         elif seen := self.site.look():
             since = last.since if last and last.sync == index else self._clock.now()
             self._sighting = Sighting(index, seen, since, self.site.is_attending)
+
+
+def start_agent(exchange: StoreExchange, settings: Settings, rule: Rule) -> Agent:
+    options = Options(
+        replica=exchange.replica,
+        replicas=exchange.replicas,
+        min_replicas=exchange.min_replicas,
+        grace=exchange.grace_seconds,
+        syncs_per_snapshot=exchange.snapshot_every_n_rounds * settings.fragments,
+    )
+    clock = Clock()
+    ledger = Ledger(Folder(exchange.url, exchange.storage_options), clock)
+    site = Site(ledger, clock, options, loader(ledger, rule), token=uuid.uuid4().hex)
+    return Agent(site, clock, exchange.grace_seconds, settings.sync_every / settings.fragments)

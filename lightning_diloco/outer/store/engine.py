@@ -10,27 +10,27 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count, takewhile
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
+from torch.optim import Optimizer
 
-from lightning_diloco.comm.groups import together
+from lightning_diloco.comm.groups import Groups, together
 from lightning_diloco.comm.placement import Placed, align
 from lightning_diloco.outer.buffers import Values
 from lightning_diloco.outer.engine import Engine
 from lightning_diloco.outer.exchange import DivergedError, Sync, Transfer
 from lightning_diloco.outer.header import Flag
+from lightning_diloco.outer.settings import Settings
 from lightning_diloco.outer.store import model as bridge
-from lightning_diloco.outer.store.agent import Agent
+from lightning_diloco.outer.store.agent import Agent, start_agent
 from lightning_diloco.outer.store.crew import Crew, PreemptedError
+from lightning_diloco.outer.store.exchange import StoreExchange
 from lightning_diloco.outer.store.history import Head
 from lightning_diloco.outer.store.records import DIFFERENT, DIVERGED, EMPTY, Manifest, Marker, checksum
 from lightning_diloco.outer.store.site import NoneFiniteError, Origin, Site
 from lightning_diloco.outer.store.tensors import encode_payload, pack
 from lightning_diloco.outer.weights import GlobalWeights
-
-if TYPE_CHECKING:
-    from lightning_diloco.outer.store.exchange import StoreExchange
 
 log = logging.getLogger("lightning_diloco")
 
@@ -70,9 +70,21 @@ class StoreEngine(Engine):
     `in_flight` stays empty: a sync that has left lives in the store, so that saving never waits for another site.
     """
 
-    def __init__(self, exchange: "StoreExchange", *arguments: Any) -> None:
+    def __init__(
+        self,
+        exchange: StoreExchange,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        placed: Sequence[Placed],
+        groups: Groups,
+        settings: Settings,
+    ) -> None:
+        if any(item.holders.size != groups.world.size for item in placed):
+            raise ValueError("`StoreExchange` needs the whole model on every rank of a site. Use DDP or ZeRO-1 in it.")
+        if len(set(groups.world.gather_objects((exchange.replica, exchange.replicas)))) > 1:
+            raise ValueError("The ranks of this job differ in `replica` or `replicas`. They number jobs, not ranks.")
         self._store = exchange
-        super().__init__(*arguments)
+        super().__init__(model, optimizers, placed, groups, settings)
         self.crew = Crew(self.groups, exchange.grace_seconds)
         # What this rank has trained on since each fragment last became `x = G`.
         self.samples = [0] * self.settings.fragments
@@ -92,7 +104,7 @@ class StoreEngine(Engine):
         self.in_flight.clear()
         result = None
         if self.groups.rank == 0:
-            self._agent = self._store.build_agent(self.settings, self.rule)
+            self._agent = start_agent(self._store, self.settings, self.rule)
             settings = {**self.settings.summary(), "replicas": self.num_replicas, **shared}
             del settings["outer_backend"], settings["outer_bucket_mb"]
             result = self._agent.submit(partial(self._enter, self._agent.site, settings))

@@ -2,25 +2,9 @@
 
 import math
 import os
-import uuid
-from collections.abc import Sequence
 from typing import Any
 
-from torch import nn
-from torch.optim import Optimizer
-
-from lightning_diloco.checkpoint.storage import Folder
-from lightning_diloco.comm.groups import Groups
-from lightning_diloco.comm.placement import Placed
 from lightning_diloco.comm.topology import check_count
-from lightning_diloco.outer.optimizer import Rule
-from lightning_diloco.outer.settings import Settings
-from lightning_diloco.outer.store.agent import Agent
-from lightning_diloco.outer.store.clock import Clock
-from lightning_diloco.outer.store.engine import StoreEngine
-from lightning_diloco.outer.store.ledger import Ledger
-from lightning_diloco.outer.store.model import loader
-from lightning_diloco.outer.store.site import Options, Site
 
 
 class StoreExchange:
@@ -62,33 +46,3 @@ class StoreExchange:
         self.url, self.storage_options = os.fspath(url), storage_options
         self.replica, self.replicas, self.min_replicas = replica, replicas, min_replicas
         self.grace_seconds, self.snapshot_every_n_rounds = grace_seconds, snapshot_every_n_rounds
-
-    def build_engine(
-        self,
-        model: nn.Module,
-        optimizers: Sequence[Optimizer],
-        placed: Sequence[Placed],
-        groups: Groups,
-        settings: Settings,
-    ) -> StoreEngine:
-        """For `DiLoCoStrategy` and `OuterLoop`. Collective over the job's ranks."""
-        if groups.topology.replicas > 1:
-            raise ValueError("Under `StoreExchange` the whole job is one replica. Leave `ranks_per_replica` out.")
-        if any(item.holders.size != groups.world.size for item in placed):
-            raise ValueError("`StoreExchange` needs the whole model on every rank of a site. Use DDP or ZeRO-1 in it.")
-        if len(set(groups.world.gather_objects((self.replica, self.replicas)))) > 1:
-            raise ValueError("The ranks of this job differ in `replica` or `replicas`. They number jobs, not ranks.")
-        return StoreEngine(self, model, optimizers, placed, groups, settings)
-
-    def build_agent(self, settings: Settings, rule: Rule) -> Agent:
-        options = Options(
-            replica=self.replica,
-            replicas=self.replicas,
-            min_replicas=self.min_replicas,
-            grace=self.grace_seconds,
-            syncs_per_snapshot=self.snapshot_every_n_rounds * settings.fragments,
-        )
-        clock = Clock()
-        ledger = Ledger(Folder(self.url, self.storage_options), clock)
-        site = Site(ledger, clock, options, loader(ledger, rule), token=uuid.uuid4().hex)
-        return Agent(site, clock, self.grace_seconds, settings.sync_every / settings.fragments)

@@ -1,0 +1,47 @@
+"""The default process group."""
+
+import os
+import time
+import uuid
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+
+def world() -> tuple[int, int]:
+    """This process's rank and the world size. A process outside any process group is a world of one."""
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+
+def backend_for(cuda_backend: str) -> str:
+    return f"cpu:gloo,cuda:{cuda_backend}" if cuda_backend != "gloo" and torch.cuda.is_available() else "gloo"
+
+
+def join_world(rank: int, size: int, timeout: timedelta, cuda_backend: str) -> None:
+    """Start the default process group from MASTER_ADDR and MASTER_PORT, unless it exists."""
+    if not dist.is_initialized():
+        store = _unused_store(rank, size, timeout) if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else None
+        # No `device_id`: it would open an NCCL communicator over the whole world at once.
+        dist.init_process_group(backend_for(cuda_backend), timeout=timeout, world_size=size, rank=rank, store=store)
+
+
+def _unused_store(rank: int, size: int, timeout: timedelta) -> dist.Store:
+    """torchrun's store outlives a restart, so Gloo would find the addresses of the dead ranks in it.
+
+    Nodes count their restarts apart. So rank 0 picks a prefix, and sends it in reply to a token that is new too.
+    """
+    store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=timeout))
+    prefix = token = uuid.uuid4().hex
+    if rank:
+        store.set(f"diloco/token/{rank}", token)
+        prefix = store.get(f"diloco/reply/{token}").decode()
+        store.set(f"{prefix}/heard/{rank}", "yes")
+    others, deadline = range(1, 0 if rank else size), time.monotonic() + timeout.total_seconds()
+    while waiting := [other for other in others if not store.check([f"{prefix}/heard/{other}"])]:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"Ranks {waiting} did not start within `timeout` ({timeout}). Check their logs.")
+        for other in waiting:
+            store.set(f"diloco/reply/{store.get(f'diloco/token/{other}').decode()}", prefix)
+        time.sleep(0.02)
+    return dist.PrefixStore(prefix, store)
