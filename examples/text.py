@@ -12,6 +12,12 @@ from torch.utils.data import DataLoader, TensorDataset
 VOCABULARY = 128
 
 
+def split_files() -> tuple[list[Path], list[Path]]:
+    """The files to train on, and every tenth to hold out."""
+    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    return [file for index, file in enumerate(files) if index % 10], files[::10]
+
+
 def read_windows(files: Sequence[Path], context: int) -> Tensor:
     """Rows of `context` + 1 tokens, so that every input has its next token."""
     text = bytearray(b"".join(file.read_bytes() for file in files))
@@ -32,9 +38,7 @@ class TextData(L.LightningDataModule):
         self.batch_size, self.context, self.validation_windows = batch_size, context, validation_windows
 
     def setup(self, stage: str) -> None:
-        files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-        training = read_windows([file for index, file in enumerate(files) if index % 10], self.context)
-        held_out = read_windows(files[::10], self.context)
+        training, held_out = (read_windows(files, self.context) for files in split_files())
         held_out = held_out[:: max(1, len(held_out) // self.validation_windows)][: self.validation_windows]
         self.training_set = TensorDataset(training[:, :-1], training[:, 1:])
         self.validation_set = TensorDataset(held_out[:, :-1], held_out[:, 1:])
