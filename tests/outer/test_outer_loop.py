@@ -2,6 +2,7 @@
 
 import io
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
@@ -60,6 +61,20 @@ def worked_case():
 def test_the_worked_case_with_a_save_in_the_middle_of_a_round():
     after = pytest.approx(-0.2908)
     assert run(worked_case, 2) == [([False, True, False], pytest.approx(0.468), after, after)] * 2
+
+
+def continue_the_sample():
+    rank = join_process_group()
+    model, loop, step = build(rank)
+    loop.load_state_dict(torch.load(Path(__file__).with_name("sample_v1") / f"rank-{rank}.pt", weights_only=True))
+    local = model.weight.item()
+    step()
+    return local, model.weight.item()
+
+
+def test_the_stored_sample_continues():
+    """It is the worked case after three steps, in version 1 of the state's format."""
+    assert run(continue_the_sample, 2) == [pytest.approx((0.368, -0.2908)), pytest.approx((0.168, -0.2908))]
 
 
 def load_the_other_ranks_state():

@@ -194,7 +194,7 @@ class Job:
 
     def read(self, name):
         if name.endswith("safetensors") and name.startswith("snapshots"):
-            self.downloads += 1
+            self.downloads += name.split("-")[1] != str(self.replica)  # not reading its own upload back
             self._pass(self.snapshot_download)
         data = self._request(lambda files: files.get(name))
         if data is None:
