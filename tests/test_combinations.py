@@ -30,8 +30,8 @@ LAYOUTS = {
     "pipeline": (2, 1, {"pipeline": Pipeline(stages=2, microbatches=2)}, {}),
 }
 # The distance from the reference that rounding may cause, as a share of the distance that training covers.
-PRECISIONS = {"32-true": 1e-4, "64-true": 1e-9, "bf16-true": 0.1, "bf16-mixed": 0.02, "16-mixed": 0.02}
-CODECS = {None: 0, "bf16": 0.005, "int8": 0.015, "int4": 0.15}
+PRECISIONS = {"32-true": 1e-4, "64-true": 1e-9, "bf16-true": 0.03, "bf16-mixed": 0.01, "16-mixed": 0.003}
+CODECS = {None: 0, "bf16": 0.003, "int8": 0.004, "int4": 0.05}
 DTYPES = {"64-true": torch.float64, "bf16-true": torch.bfloat16}
 
 
@@ -115,20 +115,34 @@ def distance(first, second):
     return sum((first[name].double() - second[name].double()).square().sum() for name in first).sqrt()
 
 
-@pytest.mark.parametrize("store", [False, True], ids=["one job", "store"])
-@pytest.mark.parametrize("ranks", [1, 2], ids=["small replicas", "large replicas"])
+def error_of(weights, case, **options):
+    model = Tiny().to(DTYPES.get(case.precision, torch.float32))
+    options |= {"data_ranks": LAYOUTS[case.layout][1], "by_site": case.store, **case.schedule}
+    expected = reference(model, STEPS, **options)
+    return distance(weights, expected) / distance(model.state_dict(), expected)
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(
+    ("ranks", "store"),
+    [(1, False), (1, True), pytest.param(2, False, marks=pytest.mark.system), (2, True)],
+    ids=["small replicas", "small sites", "large replicas", "large sites"],
+)
 def test_pairs_of_options(tmp_path, ranks, store):
     cases = [case for case in draw_cases() if (LAYOUTS[case.layout][0], case.store) == (ranks, store)]
     jobs = [Job(run_cases, ranks * (2 - store), cases, replica, tmp_path) for replica in range(1 + store)]
-    outcomes = succeeded([outcome for job in jobs for outcome in job.wait(280)])
+    outcomes = succeeded([outcome for job in jobs for outcome in job.wait(800)])
     for case, *results in zip(cases, *(outcome.value for outcome in outcomes), strict=True):
-        if not case.refusals:
-            unbroken, resumed = map(assemble, zip(*results, strict=True))
-            model = Tiny().to(DTYPES.get(case.precision, torch.float32))
-            expected = reference(model, STEPS, data_ranks=LAYOUTS[case.layout][1], **case.schedule)
-            error = distance(unbroken, expected) / distance(model.state_dict(), expected)
-            print(case, float(error), float(distance(unbroken, resumed)))
-            assert error < PRECISIONS[case.precision] + CODECS[case.compression], case
+        if case.refusals:
+            continue
+        unbroken, resumed = map(assemble, zip(*results, strict=True))
+        tolerance = PRECISIONS[case.precision] + CODECS[case.compression]
+        assert error_of(unbroken, case) < tolerance, case
+        if case.store and case.streaming and case.resume_at != 2:
+            # A site that finds its fragment in flight decided takes it at once, and any other sends it again.
+            errors = [error_of(resumed, case, rejoin=(case.resume_at, sites)) for sites in ([], [0], [1], [0, 1])]
+            assert min(errors) < tolerance, case
+        else:
             assert_identical({case: unbroken}, {case: resumed})
 
 

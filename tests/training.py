@@ -138,14 +138,18 @@ def reference(
     fragments=1,
     overlap_steps=0,
     compression=None,
+    by_site=False,
+    rejoin=(0, ()),
 ):
     """DiLoCo in one process, written from its definition. `model` needs `loss(batch)`. Returns the final weights.
 
     Of the codecs only "bf16" is modelled: the others' rounding depends on how tensors fall into blocks.
+    `by_site` deals the data as a store does. `rejoin` is a step, and the replicas that then take what is in flight.
     """
     copies = [copy.deepcopy(model) for _ in range(replicas)]
     inner = [each.configure_optimizers() for each in copies]
-    streams = [shard_batches(model, index, replicas * data_ranks) for index in range(replicas * data_ranks)]
+    shards = sorted(range(replicas * data_ranks), key=lambda index: index % replicas * by_site)
+    streams = [shard_batches(model, index, len(shards)) for index in shards]
     local = [dict(each.named_parameters()) for each in copies]
     dtype = next(model.parameters()).dtype
     G = {name: p.detach().to(torch.promote_types(p.dtype, torch.float32), copy=True) for name, p in local[0].items()}
@@ -173,15 +177,15 @@ def reference(
                 m = outer_momentum * (min(1, step / momentum_warmup_steps) if momentum_warmup_steps else 1)
                 velocity[name] = m * velocity[name] + d
                 updates[name] = wire(outer_lr * (d + m * velocity[name]))
-        in_flight.append((step + overlap_steps, fragment, updates))
+        in_flight.append((step + overlap_steps, fragment, updates, list(local)))
 
     def apply(until, step):
         while in_flight and in_flight[0][0] <= until:
-            _, fragment, updates = in_flight.pop(0)
+            _, fragment, updates, takers = in_flight.pop(0)
             applied_at[fragment] = step
             for name in members[fragment]:
                 G[name] -= updates.get(name, 0)
-                for weights in local:
+                for weights in takers:
                     weights[name].data.copy_(G[name])
             if fragment == fragments - 1:
                 for same in zip(*(each.buffers() for each in copies), strict=True):
@@ -208,6 +212,10 @@ def reference(
             if (step - 1) % sync_every + 1 == (fragment + 1) * sync_every // fragments:
                 launch(fragment, step)
         apply(step, step)
+        for _, _, updates, takers in in_flight if step == rejoin[0] else ():
+            for weights in [takers.pop(replica) for replica in sorted(rejoin[1], reverse=True)]:
+                for name, update in updates.items():
+                    weights[name].data.copy_(G[name] - update)
     apply(float("inf"), steps)
     for fragment in range(fragments):
         if applied_at[fragment] < steps:

@@ -65,6 +65,14 @@ class GlobalWeights:
         if unfrozen := [item for item in self._untracked if item.parameter.requires_grad]:
             self._track(unfrozen)
 
+    def note_moved(self) -> None:
+        """Count as trained what is trainable or differs from `G`, for a fragment that has to leave a second time."""
+        self.note_trainable()
+        for segment in self.segments:
+            for span, part in segment.local_parts(0, len(segment.weights)):
+                if not part.equal(segment.weights[span.in_range].to(part)):
+                    self.trained.add(span.placed.name)
+
     def depart(self, fragment: int) -> list[str]:
         """Get a fragment ready for its exchange, and name the parameters that take part."""
         reshard(self.model)

@@ -25,17 +25,6 @@ from lightning_diloco.trainer.run import Run
 class DiLoCoCallback(Callback):
     """Counts steps, runs the syncs and logs them. `DiLoCoStrategy` adds it, ahead of all others, unless you did."""
 
-    # Under a store: the samples of the round under way, by which this site's next payloads are weighed.
-    _samples: list[int] | None = None
-
-    @override
-    def state_dict(self) -> dict[str, Any]:
-        return {} if self._samples is None else {"samples": list(self._samples)}
-
-    @override
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._samples = list(state_dict["samples"])
-
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if not isinstance(trainer.strategy, OuterStrategy):
@@ -45,9 +34,6 @@ class DiLoCoCallback(Callback):
         """Called by the strategy, after every `on_train_start` has had its chance to change the weights."""
         trainer = strategy.module.trainer
         if isinstance(engine, StoreEngine):
-            if self._samples is not None and len(self._samples) == len(engine.samples):
-                engine.samples = self._samples
-            self._samples = engine.samples
             site.join(strategy, run, engine)
         self._trainer, self._strategy, self._run, self._engine = trainer, strategy, run, engine
         self._report = Report(trainer, engine)

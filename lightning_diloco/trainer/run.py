@@ -68,6 +68,8 @@ class Run:
             "random": strategy.training_rng or rng.capture(strategy.root_device),
             "data": self._data.state(),
             "data_shards": strategy.topology.data_shard(0)[1],
+            # What a site's next payloads are weighed by.
+            "samples": list(strategy.engine.samples) if isinstance(strategy.engine, StoreEngine) else [],
             "metrics": {name: value.detach().cpu() for name, value in internals_resume.known_metrics(trainer).items()},
             "gradients": {item.name: local(item.parameter.grad) for item in with_gradients},  # type: ignore[arg-type]
             # Only changes, so that a resumed script may still freeze other parameters.
@@ -88,6 +90,8 @@ class Run:
         strategy.patches.callback(engine.close)
         if source is not None:
             together(strategy.groups.world, lambda: source.load_engine(engine))
+            if isinstance(engine, StoreEngine) and len(source.progress.get("samples", ())) == len(engine.samples):
+                engine.samples = list(source.progress["samples"])
         return engine
 
     @contextmanager

@@ -50,7 +50,7 @@ def laid_out(kind, devices, nodes=1, **options):
     strategy = L.Trainer(
         accelerator="cpu", devices=devices, num_nodes=nodes, logger=False, strategy=kind(**options)
     ).strategy
-    layout_checks.check_options(strategy)
+    layout_checks.check_options(strategy._layout)
     return strategy.topology
 
 

@@ -11,7 +11,6 @@ from lightning_diloco import DiLoCoCheckpoint, load_global_weights
 from lightning_diloco.checkpoint.storage import Folder
 from lightning_diloco.outer.store import describe_run, read_global_weights
 from lightning_diloco.outer.store.tensors import PortableNesterov
-from tests import training
 from tests.ranks import assert_all_fail, succeeded
 from tests.rigs.proxy import DROP, DROP_REPLY
 from tests.rigs.tools import wait_until
@@ -117,15 +116,7 @@ def test_a_site_is_preempted_while_it_waits(tmp_path):
     assert [outcome.exit_code for outcome in early.wait(60)] == [143, 143]
     first, _ = both(url, **options)
     assert first["steps"][0] == 4
-    assert_matches(first, by_site_reference())
-
-
-def by_site_reference():
-    """Site s reads the shards s and s + 2, which the reference would give to different replicas."""
-    shard_batches = training.shard_batches
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(training, "shard_batches", lambda model, i, n: shard_batches(model, [0, 2, 1, 3][i], n))
-        return reference(Regressor(), 11, data_ranks=2, **FAST)
+    assert_matches(first, reference(Regressor(), 11, data_ranks=2, by_site=True, **FAST))
 
 
 @pytest.mark.parametrize("last_step", [5, 11], ids=["midway", "at the last sync"])
@@ -138,6 +129,7 @@ def test_too_few_sites_wait_say_so_and_fail_with_their_state_saved(tmp_path, las
     assert_all_fail([alone], "TimeoutError", "only [0] are ready", "`min_replicas` is 2")
     assert "has waited 2 s for more replicas" in alone.output
     again = start(url, 0, **options)
+    wait_until(lambda: list(url.glob("syncs/*/0-2.ready")), "the payload to be sent again")
     (tmp_path / "go").touch()
     first, _ = results(again, other)
     assert first["steps"] == list(range(min(last_step + 1, 11) + 1, 12))

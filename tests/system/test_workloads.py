@@ -10,6 +10,8 @@ from lightning_diloco.command.main import main
 from tests.ranks import run
 from tests.training import assert_identical
 
+pytestmark = pytest.mark.system
+
 
 def classify():
     from examples.digits import train
@@ -40,7 +42,6 @@ def fine_tune(folder):
     return train(folder, steps=6, validation_windows=8)
 
 
-@pytest.mark.system
 @pytest.mark.timeout(900)
 def test_distilgpt2_is_fine_tuned_and_opens_with_from_pretrained(tmp_path):
     from transformers import AutoModelForCausalLM

@@ -45,7 +45,7 @@ USES = [
         "_broadcast_sigterm_tensor increment_processed on_train_batch_end increment_completed",
     ),
     (_TrainingEpochLoop.on_advance_end, "_skip_next_val val_loop.run _batches_that_stepped"),
-    (_TrainingEpochLoop.global_step.fget, "optim_step_progress optim_progress"),
+    (_TrainingEpochLoop.global_step.fget, "optim_progress optim_step_progress"),
     (_DataFetcher.__iter__, "combined_loader reset"),
     (_PrefetchDataFetcher.__next__, "batches done"),
     (CombinedLoader.flattened.fget, "_flattened"),
@@ -71,6 +71,5 @@ def test_lightning_still_uses(function, names):
 @pytest.mark.parametrize("path", ["_logger_connector._callback_metrics", "_logger_connector.metrics"])
 def test_the_trainer_still_has(path):
     trainer = L.Trainer(barebones=True)
-    trainer.fit_loop._results.batch_size, trainer._logger_connector._first_loop_iter = None, None
     trainer.state.fn, trainer.training = "fit", True
     assert isinstance(reduce(getattr, path.split("."), trainer), dict)

@@ -117,7 +117,8 @@ class StoreEngine(Engine):
                 f"This site's checkpoint is from step {self.steps}, but the run at {self._store.url} is only at step "
                 f"{self.manifest.step}. Start without the checkpoint to join that run, or use a new URL."
             )
-        # The checkpoint may date from a wait for a sync, whose error feedback it has taken in already.
+        # The checkpoint may date from a wait for a sync, which has used up `trained` and the error feedback already.
+        self.weights.note_moved()
         for fragment in self._due():
             self._zero_error_feedback()
             self._launch(fragment)
@@ -125,7 +126,7 @@ class StoreEngine(Engine):
             self._apply_until(self.steps)
 
     def note_samples(self, samples: int) -> None:
-        self.samples[:] = [earlier + samples for earlier in self.samples]
+        self.samples = [earlier + samples for earlier in self.samples]
 
     def step(self) -> list[Sync]:
         """A site that sees a round closing without it jumps to the round's end, and sends what it has so far."""
