@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install -qq --constraint constraints.txt
 
-.PHONY: demo test test-system lint benchmark benchmark-sync benchmark-compression benchmark-quality benchmark-compare
+.PHONY: demo test test-system lint benchmark benchmark-compare
 
 demo: .venv/has-cli
 	$(BIN)/python -m examples.demo
@@ -20,16 +20,21 @@ lint: .venv/has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# All but benchmark-quality make network namespaces, and so need root and iproute2.
-benchmark: benchmark-sync benchmark-compression benchmark-compare benchmark-quality
+# docs/benchmarks.md says what each needs.
+BENCHMARKS := sync compression zero1 checkpoint_stall chaos quality workloads
 
-benchmark-sync benchmark-compression benchmark-quality: benchmark-%: .venv/has-benchmark
+benchmark: benchmark-compare $(BENCHMARKS:%=benchmark-%)
+
+benchmark-%: .venv/has-benchmark
 	$(BIN)/python -m benchmarks.$*
 
 benchmark-compare: .venv/has-benchmark
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.time_to_loss
 	$(BIN)/python -m benchmarks.plots
+
+# Or make would delete them as intermediate files.
+.PRECIOUS: .venv/has-%
 
 # Timed runs must not share the machine.
 .NOTPARALLEL:

@@ -82,7 +82,7 @@ def measure(width: int, layers: int, steps: int) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, nargs="*", default=[2, 4])
-    parser.add_argument("--steps", type=int, default=15)
+    parser.add_argument("--steps", type=int, default=41)
     options = parser.parse_args()
     figures = {}
     for size in options.ranks:

@@ -1,95 +1,119 @@
-"""Reduce-scatter and all-gather for flat tensors of which each rank owns a share of any size."""
+"""Reduce-scatter and all-gather for tensors of which each rank owns a share of any size."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
+from torch._utils import _flatten_dense_tensors as joined
 
 from lightning_diloco.comm.buckets import plan_buckets
 from lightning_diloco.comm.context import Context
 from lightning_diloco.comm.work import Work
 
-# For one tensor: how many consecutive values each rank owns.
-Sizes = Sequence[int]
+# One rank's non-empty shares in a bucket: a tensor's index, and the flat range, or None for all of it.
+Ranges = list[tuple[int, slice | None]]
 
 # Enough to pack one bucket while another travels, and few enough to bound the scratch memory.
 _BUCKETS_IN_FLIGHT = 2
 
 
-def mean_of_own_shares(
-    context: Context, tensors: Sequence[Tensor], sizes: Sequence[Sizes], cap_mb: float
-) -> dict[int, Tensor]:
-    """This rank's non-empty shares of the tensors' means over the ranks, by index. The inputs stay as they are."""
-    means: dict[int, Tensor] = {}
+class Shares:
+    """Planned once for the flat `tensors`, because on small ones planning costs more than the exchange.
 
-    def finish(own: dict[int, Tensor], first: Tensor, *others: Tensor) -> None:
-        device = next(iter(own.values())).device
-        total = first.to(device, torch.promote_types(first.dtype, torch.float32))
-        for other in others:
-            total += other.to(device)
-        lengths = [len(share) for share in own.values()]
-        torch._foreach_add_(total.split(lengths), list(own.values()))
-        means.update(zip(own, total.div_(context.size).to(first.dtype).split(lengths), strict=True))
+    `sizes` gives, for each tensor, how many consecutive values each rank owns.
+    """
 
-    def start(own: dict[int, Tensor], theirs: dict[int, list[Tensor]]) -> Work:
-        sends = {peer: context.for_wire(_joined(shares)) for peer, shares in theirs.items() if shares}
-        receives = {peer: context.for_wire(_room_for(list(own.values()))) for peer in theirs if own}
-        work = Work()
-        work.add(context.send_receive(sends, receives), partial(finish, own, *receives.values()) if own else None)
+    def __init__(
+        self,
+        context: Context,
+        tensors: Sequence[Tensor],
+        sizes: Sequence[Sequence[int]],
+        reduce_scatter_mb: float,
+        all_gather_mb: float,
+    ) -> None:
+        self._context = context
+        # This rank's non-empty shares of the tensors, and the results of `average`, by index.
+        self.own: dict[int, Tensor] = {}
+        self.means: dict[int, Tensor] = {}
+        self._scatters: list[tuple[list[Ranges], Tensor | None]] = []
+        for bucket in plan_buckets(tensors, reduce_scatter_mb):
+            ranges = _ranges_by_rank(bucket, sizes)
+            indices, own = [index for index, _ in ranges[context.rank]], _cut(tensors, ranges[context.rank])
+            mean = _room_for(own) if own else None
+            if mean is not None:
+                self.own.update(zip(indices, own, strict=True))
+                self.means.update(zip(indices, mean.split([len(share) for share in own]), strict=True))
+            self._scatters.append((ranges, mean))
+        self._gathers = [
+            [_cut(tensors, ranges) for ranges in _ranges_by_rank(bucket, sizes)]
+            for bucket in plan_buckets(tensors, all_gather_mb)
+        ]
+        self._peers = [rank for rank in range(context.size) if rank != context.rank]
+
+    def average(self, gradients: Sequence[Tensor]) -> None:
+        """Fill `means` from every rank's `gradients`, which are as large as the tensors and stay as they are."""
+        _run(self._scatter(gradients, *bucket) for bucket in self._scatters)
+
+    def gather(self) -> None:
+        """Overwrite every share of the tensors with its owner's values."""
+        _run(map(self._gather, self._gathers))
+
+    def _scatter(self, gradients: Sequence[Tensor], ranges: list[Ranges], mean: Tensor | None) -> Work:
+        def finish(mean: Tensor, first: Tensor, *others: Tensor) -> None:
+            total = first.to(mean.device, torch.promote_types(mean.dtype, torch.float32))
+            for other in (*others, joined(_cut(gradients, ranges[context.rank]))):
+                total += other.to(mean.device)
+            mean.copy_(total.div_(context.size))
+
+        context, work = self._context, Work()
+        sends = {peer: context.for_wire(joined(_cut(gradients, ranges[peer]))) for peer in self._peers if ranges[peer]}
+        if mean is None:
+            return context.send_receive(sends, {})
+        rooms = [context.for_wire(room) for room in (mean, *(torch.empty_like(mean) for _ in self._peers[1:]))]
+        work.add(context.send_receive(sends, dict(zip(self._peers, rooms, strict=True))), partial(finish, mean, *rooms))
         return work
 
-    _run(start, _buckets(context, tensors, sizes, cap_mb))
-    return means
+    def _gather(self, shares: list[list[Tensor]]) -> Work:
+        def finish() -> None:
+            for peer, received in receives.items():
+                if received is not shares[peer][0]:
+                    torch._foreach_copy_(shares[peer], received.split([share.numel() for share in shares[peer]]))
 
-
-def gather_shares(context: Context, tensors: Sequence[Tensor], sizes: Sequence[Sizes], cap_mb: float) -> None:
-    """Overwrite every share of the tensors with its owner's values."""
-
-    def finish(theirs: dict[int, list[Tensor]], receives: dict[int, Tensor]) -> None:
-        for peer, received in receives.items():
-            if received is not theirs[peer][0]:
-                torch._foreach_copy_(theirs[peer], received.split([len(share) for share in theirs[peer]]))
-
-    def start(own: dict[int, Tensor], theirs: dict[int, list[Tensor]]) -> Work:
-        sends = dict.fromkeys(theirs, context.for_wire(_joined(list(own.values())))) if own else {}
+        context, work = self._context, Work()
+        own = shares[context.rank]
+        sends = dict.fromkeys(self._peers, context.for_wire(own[0] if len(own) == 1 else torch.cat(own))) if own else {}
         receives = {
-            peer: context.for_wire(shares[0] if len(shares) == 1 else _room_for(shares))
-            for peer, shares in theirs.items()
-            if shares
+            peer: context.for_wire(shares[peer][0] if len(shares[peer]) == 1 else _room_for(shares[peer]))
+            for peer in self._peers
+            if shares[peer]
         }
-        work = Work()
-        work.add(context.send_receive(sends, receives), partial(finish, theirs, receives))
+        work.add(context.send_receive(sends, receives), finish)
         return work
 
-    _run(start, _buckets(context, tensors, sizes, cap_mb))
+
+def _ranges_by_rank(bucket: list[int], sizes: Sequence[Sequence[int]]) -> list[Ranges]:
+    ranges: list[Ranges] = [[] for _ in sizes[bucket[0]]]
+    for index in bucket:
+        for its, (start, stop) in zip(ranges, pairwise(accumulate(sizes[index], initial=0)), strict=True):
+            if stop > start:
+                its.append((index, None if stop - start == sum(sizes[index]) else slice(start, stop)))
+    return ranges
 
 
-def _buckets(context: Context, tensors: Sequence[Tensor], sizes: Sequence[Sizes], cap_mb: float) -> Iterator[tuple]:
-    """For each bucket: this rank's shares by index, and the other ranks' shares by rank. None is empty."""
-    for bucket in plan_buckets(tensors, cap_mb):
-        shares: dict[int, dict[int, Tensor]] = {rank: {} for rank in range(context.size)}
-        for index in bucket:
-            tensor, start = tensors[index], 0
-            for rank, size in enumerate(sizes[index]):
-                if size:
-                    shares[rank][index] = tensor if size == tensor.numel() else tensor[start : start + size]
-                    start += size
-        yield shares.pop(context.rank), {rank: list(its.values()) for rank, its in shares.items()}
+def _cut(tensors: Sequence[Tensor], ranges: Ranges) -> list[Tensor]:
+    return [tensors[index] if part is None else tensors[index].reshape(-1)[part] for index, part in ranges]
 
 
-def _run(start: Callable[..., Work], buckets: Iterator[tuple]) -> None:
+def _run(works: Iterator[Work]) -> None:
     in_flight: deque[Work] = deque()
-    for bucket in buckets:
+    for work in works:
+        in_flight.append(work)
         if len(in_flight) == _BUCKETS_IN_FLIGHT:
             in_flight.popleft().wait()
-        in_flight.append(start(*bucket))
     Work(*in_flight).wait()
-
-
-def _joined(shares: list[Tensor]) -> Tensor:
-    return shares[0] if len(shares) == 1 else torch.cat(shares)
 
 
 def _room_for(shares: list[Tensor]) -> Tensor:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import wraps
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, optim
@@ -15,9 +15,9 @@ from torch.optim import Optimizer
 
 from lightning_diloco.comm.buckets import check_cap
 from lightning_diloco.comm.context import Context
-from lightning_diloco.comm.placement import flat_views, local
-from lightning_diloco.comm.shares import gather_shares, mean_of_own_shares
-from lightning_diloco.replica.gradients import local_gradients, with_gradients
+from lightning_diloco.comm.placement import is_dtensor, local
+from lightning_diloco.comm.shares import Shares
+from lightning_diloco.replica.gradients import with_gradients
 
 _ELEMENT_WISE = (
     *(optim.Adadelta, optim.Adagrad, optim.Adam, optim.Adamax, optim.AdamW, optim.ASGD),
@@ -57,6 +57,7 @@ class ShardedStep:
         self._sizes: dict[Tensor, list[int]] = {}
         self._loads = [0] * data.size
         self._whole_step = optimizer.step
+        self._plan: _Plan | None = None
         # Clipping needs the averaged gradients, which exist only inside the step. Each gets them by parameter.
         self.before_next_step: list[Callable[[dict[Tensor, Tensor]], None]] = []
 
@@ -78,7 +79,7 @@ class ShardedStep:
     def _adopt_parameters(self) -> list[Tensor]:
         """List the optimizer's parameters, and share out the new ones, by their shapes alone."""
         parameters = [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
-        if len(parameters) == len(self._sizes) and all(parameter in self._sizes for parameter in parameters):
+        if list(map(id, parameters)) == list(map(id, self._sizes)):  # hashing tensors is slow
             return parameters
         count = self._data.size
         # Whole tensors this small leave the shares within about 3% of each other.
@@ -109,21 +110,52 @@ class ShardedStep:
         with torch.enable_grad():
             loss = closure() if closure else None
         used = with_gradients(self._adopt_parameters(), self._data)
-        sizes = [self._sizes[parameter] for parameter in used]
-        gradients = [gradient.reshape(-1) for gradient in local_gradients(used)]
-        means = mean_of_own_shares(self._data, gradients, sizes, self._options.reduce_scatter_bucket_mb)
-        while self.before_next_step:
-            self.before_next_step.pop(0)({used[index]: mean for index, mean in means.items()})
-        # Views last one step: moving or converting a model replaces its parameters' memory.
-        with flat_views(used) as views:
-            shares = {}
-            for index, mean in means.items():
-                shares[used[index]] = share = views[index][slice(*self.owned_range(used[index]))]
-                share.grad = mean
-            with _showing(self._optimizer, shares):
+        with torch.no_grad():
+            plan = self._plan_for(used)
+            plan.shares.average([_plain(parameter.grad) for parameter in used])
+            while self.before_next_step:
+                self.before_next_step.pop(0)({used[index]: mean for index, mean in plan.shares.means.items()})
+            for part, copy in plan.strided:
+                copy.copy_(part)
+            with _showing(self._optimizer, plan.own):
                 self._whole_step(**kwargs)
-            gather_shares(self._data, views, sizes, self._options.all_gather_bucket_mb)
+            plan.shares.gather()
+            for part, copy in plan.strided:
+                part.copy_(copy)
         return loss
+
+    def _plan_for(self, used: list[Tensor]) -> "_Plan":
+        # Moving or converting a model replaces its parameters' memory. The plan's views keep the old addresses taken.
+        key = [(id(parameter), _plain(parameter).data_ptr()) for parameter in used]
+        if self._plan is None or self._plan.key != key:
+            self._plan = None
+            parts = [local(parameter) for parameter in used]
+            dense = [part.contiguous() for part in parts]
+            caps = self._options.reduce_scatter_bucket_mb, self._options.all_gather_bucket_mb
+            shares = Shares(self._data, [each.view(-1) for each in dense], [self._sizes[p] for p in used], *caps)
+            strided = [(part, copy) for part, copy in zip(parts, dense, strict=True) if copy is not part]
+            self._plan = _Plan(key, shares, {used[index]: share for index, share in shares.own.items()}, strided)
+        for index, share in self._plan.shares.own.items():
+            share.grad = self._plan.shares.means[index]
+        return self._plan
+
+    def release(self) -> None:
+        """Free what is kept from one step to the next."""
+        self._plan = None
+
+
+class _Plan(NamedTuple):
+    key: list[tuple[int, int]]
+    shares: Shares
+    # This rank's share of each parameter.
+    own: dict[Tensor, Tensor]
+    # Parameters without a flat view, such as channels-last ones, and the copies that stand in for them.
+    strided: list[tuple[Tensor, Tensor]]
+
+
+def _plain(tensor: Any) -> Tensor:
+    """Like `local`, without the cost of detaching."""
+    return local(tensor) if is_dtensor(tensor) else tensor
 
 
 def _deal(values: int, owners: Sequence[int], ranks: int) -> list[int]:
@@ -138,13 +170,15 @@ def _deal(values: int, owners: Sequence[int], ranks: int) -> list[int]:
 def _showing(optimizer: Optimizer, shares: dict[Tensor, Tensor]) -> Iterator[None]:
     """Let the optimizer see these shares in place of its parameters."""
     state, listed = optimizer.state, [group["params"] for group in optimizer.param_groups]
-    optimizer.state = defaultdict(dict, {share: state[key] for key, share in shares.items() if key in state})
+    by_id = {id(parameter): share for parameter, share in shares.items()}
+    optimizer.state = defaultdict(dict, {by_id[id(key)]: its for key, its in state.items() if id(key) in by_id})
     for group in optimizer.param_groups:
-        group["params"] = [shares[parameter] for parameter in group["params"] if parameter in shares]
+        group["params"] = [by_id[key] for key in map(id, group["params"]) if key in by_id]
     try:
         yield
     finally:
-        state.update({key: optimizer.state[share] for key, share in shares.items() if share in optimizer.state})
+        stepped = {id(share): its for share, its in optimizer.state.items()}
+        state.update((key, stepped[id(share)]) for key, share in shares.items() if id(share) in stepped)
         optimizer.state = state
         for group, parameters in zip(optimizer.param_groups, listed, strict=True):
             group["params"] = parameters

@@ -93,6 +93,8 @@ class StepsStrategy(DataRanksStrategy):
 
     def _forget_layout(self) -> None:
         self._runner, self._uses_fsdp, self._averages_gradients = None, False, False
+        for step in self._zero1_steps:
+            step.release()
         self._zero1_steps = self._common_buffers = ()
 
     @override

@@ -40,10 +40,15 @@ def test_overlap_cannot_outrun_the_link(capsys):
     assert found["yours"]["compute_share"] == pytest.approx(5 / (800 / 95))
 
 
+def test_ddp_is_advised_where_it_is_fast_enough(capsys):
+    # 2 s of work, against 0.008 s on the link and 0.1 s of local copying.
+    assert main(["plan", "--parameters=25M", "--step-seconds=2", "--bandwidth-mbit=100000"]) == 0
+    assert "fast enough for DDP" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("mbit", "advice"),
     [
-        (100_000, "fast enough for DDP"),
         (1000, 'DiLoCoStrategy(sync_every=30, compression="bf16")'),
         (100, 'DiLoCoStrategy(sync_every=30, compression="int4", fragments=4, overlap_steps=1)'),
         (0.1, "accumulate_grad_batches"),
