@@ -63,7 +63,7 @@ def main() -> None:
     parser.add_argument("--depth", type=int, default=DEPTH, help="blocks of 12.6 MB in the model")
     parser.add_argument("--replicas", type=int, nargs="*", default=[2, 4], help="where to compare with torchft")
     parser.add_argument("--grow-to", type=int, nargs="*", default=[20, 40, 80], help="more depths, on 2 replicas")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=31)
     options = parser.parse_args()
     for replicas in options.replicas:
         report.save(f"sync_{replicas}replicas", run(replicas, options.depth, options.rounds, with_torchft=True))

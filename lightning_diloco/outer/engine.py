@@ -99,7 +99,7 @@ class Engine:
                 "a sync",
                 self.steps,
                 self.batches or self.steps,
-                signature=zlib.crc32(repr((fragment, moving if self.groups.topology.stages == 1 else ())).encode()),
+                signature=zlib.crc32(repr((fragment, moving)).encode()),
                 flags=self.flags,
                 finite=buffers.are_sound(changed) and all(segment.is_finite() for segment in segments),
                 has_buffers=bool(changed),
@@ -195,6 +195,8 @@ class Engine:
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
+        for segment in self.weights.segments:
+            segment.kept_views.clear()  # they would hold the memory of a model that has left its device
 
     @contextmanager
     def _blocking(self, step: int | None = None) -> Iterator[None]:

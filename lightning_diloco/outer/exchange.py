@@ -10,6 +10,7 @@ from lightning_diloco.comm.groups import Groups
 from lightning_diloco.outer.buffers import Buffers, Values
 from lightning_diloco.outer.codecs import Codec
 from lightning_diloco.outer.header import Header, agreed_flags, meet
+from lightning_diloco.outer.memory import Workspace
 from lightning_diloco.outer.optimizer import Rule
 from lightning_diloco.outer.segment import Bucket, Segment
 
@@ -49,20 +50,6 @@ class Sync:
     buffers: Values = field(default_factory=dict)
 
 
-class Workspace:
-    """Named scratch tensors that grow to the largest request and are then reused."""
-
-    def __init__(self) -> None:
-        self._memory: dict[tuple[object, torch.device], Tensor] = {}
-
-    def get(self, name: object, shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> Tensor:
-        size = shape[0] * shape[1] * dtype.itemsize
-        if (name, device) not in self._memory or len(self._memory[name, device]) < size:
-            pin = device.type == "cpu" and torch.cuda.is_initialized()
-            self._memory[name, device] = torch.empty(size, dtype=torch.uint8, device=device, pin_memory=pin)
-        return self._memory[name, device][:size].view(dtype).view(shape)
-
-
 class CollectiveExchange:
     """Each replica owns a row of every bucket: it sums that row, steps it, and sends the update to all."""
 
@@ -71,6 +58,7 @@ class CollectiveExchange:
         self._codec, self._rule, self._buffers = codec, rule, buffers
         self._others = [peer for peer in range(self._link.size) if peer != self._link.rank]
         self._workspace = Workspace()
+        self._wire_device = torch.device("cuda" if self._link.carries_cuda else "cpu")
 
     def run(self, transfer: Transfer) -> Sync:
         """Hand every segment its update. Touches no parameter if the segments are staged."""
@@ -88,7 +76,7 @@ class CollectiveExchange:
         sync.loss_sum, sync.loss_count = sum(h.loss_sum for h in sound), sum(h.loss_count for h in sound)
 
         jobs = [(segment, bucket) for segment in transfer.segments for bucket in segment.moving_buckets()]
-        trips = [self._trip(*job, slot % _LEGS, members, sync) for slot, job in enumerate(jobs)]
+        trips = [self._trip(*job, index, members, sync) for index, job in enumerate(jobs)]
         for newest in range(len(trips) + _LEGS - 1):
             for trip in reversed(trips[max(0, newest + 1 - _LEGS) : newest + 1]):
                 next(trip, None)
@@ -105,16 +93,22 @@ class CollectiveExchange:
         sync.bytes_sent = sent_by_all / self._link.size
         return sync
 
-    def _trip(self, segment: Segment, bucket: Bucket, slot: int, members: list[int], sync: Sync) -> Iterator[None]:
-        """Yields while bytes are on the wire."""
+    def _trip(self, segment: Segment, bucket: Bucket, index: int, members: list[int], sync: Sync) -> Iterator[None]:
+        """Yields while bytes are on the wire. All replicas choose the same way."""
+        is_plain = type(self._codec) is Codec and segment.staged is None and not segment.resting
+        return (self._send_weights if is_plain else self._send_updates)(segment, bucket, index, members, sync)
+
+    def _send_updates(
+        self, segment: Segment, bucket: Bucket, index: int, members: list[int], sync: Sync
+    ) -> Iterator[None]:
+        """`G - x` goes to the owners, and the update comes back, both encoded."""
         codec, link, own = self._codec, self._link, slice(self._link.rank, self._link.rank + 1)
         dtype, device = segment.weights.dtype, segment.weights.device
-        wire_device = torch.device("cuda") if link.carries_cuda else torch.device("cpu")
         shape = (link.size, codec.size(bucket.width, dtype))
         # Where the link carries the state's own device, each pair is one tensor and copying between them is free.
         outbox, inbox, wire_out, wire_in = (
-            self._workspace.get((slot, name, where.type), shape, torch.uint8, torch.device(where.type))
-            for where in (device, wire_device)
+            self._workspace.get((index % _LEGS, name), shape, torch.uint8, torch.device(where.type))
+            for where in (device, self._wire_device)
             for name in ("out", "in")
         )
         spare = self._workspace.get("rows", (link.size, bucket.width), dtype, device)
@@ -132,9 +126,11 @@ class CollectiveExchange:
         inbox.copy_(wire_in)[own].copy_(outbox[own])
         rows = codec.values_for(inbox, spare)
         codec.decode(inbox, rows)
-        update = codec.values_for(outbox[own], self._workspace.get("mean", (1, bucket.width), dtype, device))
-        self._step_owned_row([rows[replica] for replica in members], update[0], segment, bucket, sync)
-        codec.encode(update, outbox[own], bucket.update_error)
+        update = _add_up([rows[replica] for replica in members], sync).div_(len(members))
+        start, stop = bucket.owned
+        if stop > start:
+            self._rule.update(update[: stop - start], segment.weights[start:stop], bucket.state, sync.step)
+        codec.encode(update[None], outbox[own], bucket.update_error)
         sent = wire_out[own].copy_(outbox[own])[0]
         work = link.send_receive(dict.fromkeys(self._others, sent), {p: wire_out[p] for p in self._others}, 1)
         sync.bytes_sent += 2 * len(self._others) * shape[1]
@@ -144,14 +140,53 @@ class CollectiveExchange:
         codec.decode(outbox.copy_(wire_out), values)
         segment.take_update(bucket, values.view(-1))
 
-    def _step_owned_row(self, rows: list[Tensor], out: Tensor, segment: Segment, bucket: Bucket, sync: Sync) -> None:
-        total = rows[0]
-        for row in rows[1:]:
-            total = torch.add(total, row, out=out)
-        torch.div(total, len(rows), out=out)
-        norm_squared, *row_squares = torch.stack([torch.dot(row, row) for row in (out, *rows)]).tolist()
-        sync.norm_squared += norm_squared
-        sync.drift_squared += sum(row_squares) / len(rows) - norm_squared
-        start, stop = bucket.owned
-        if stop > start:
-            self._rule.update(out[: stop - start], segment.weights[start:stop], bucket.state, sync.step)
+    def _send_weights(
+        self, segment: Segment, bucket: Bucket, index: int, members: list[int], sync: Sync
+    ) -> Iterator[None]:
+        """`x` goes to the owners, and `G` comes back. Only an owner reads `G`, so a third less memory is touched."""
+        link, own, device = self._link, self._link.rank, segment.weights.device
+        starts = range(bucket.start, bucket.stop, bucket.width)
+        rows = segment.weights[bucket.start : bucket.stop].split(bucket.width)
+        owners, is_owner = [peer for peer in self._others if peer < len(rows)], own < len(rows)
+
+        def room(name: object, owner: int, where: torch.device = self._wire_device) -> Tensor:
+            return self._workspace.get(name, rows[owner].shape, segment.weights.dtype, where)
+
+        # These buffers serve two of the three legs.
+        sends = {peer: segment.read_local(room((index % 2, "to", peer), peer), starts[peer]) for peer in owners}
+        receives = {peer: room((index % 2, "from", peer), own) for peer in self._others if is_owner}
+        work = link.send_receive(sends, receives, 0)
+        yield
+
+        work.wait()
+        is_carried = device.type == self._wire_device.type
+        wires = [row if is_carried else room((index % _LEGS, "back", p), p) for p, row in enumerate(rows)]
+        if is_owner:
+            gradients = {peer: weights.to(device) for peer, weights in receives.items()}
+            for weights in gradients.values():
+                torch.sub(rows[own], weights, out=weights)
+            segment.subtract_local(*bucket.owned, gradients.setdefault(own, room("own", own, device)))
+            total = _add_up([gradients[replica] for replica in members], sync)
+            self._rule.descend(total, len(members), rows[own], bucket.state, sync.step)
+            segment.write_share(starts[own], rows[own])
+            wires[own].copy_(rows[own])
+        replies = {peer: wires[own] for peer in receives}
+        work = link.send_receive(replies, {peer: wires[peer] for peer in owners}, 1)
+        sync.bytes_sent += sum(sent.nbytes for sent in (*sends.values(), *replies.values()))
+        yield
+
+        work.wait()
+        for peer in owners:
+            segment.write_share(starts[peer], rows[peer].copy_(wires[peer]))
+
+
+def _add_up(gradients: list[Tensor], sync: Sync) -> Tensor:
+    """Sum into the first, in order, and note their norm and drift."""
+    squares, total = [torch.dot(gradient, gradient) for gradient in gradients], gradients[0]
+    for gradient in gradients[1:]:
+        total += gradient
+    total_square, *own_squares = torch.stack([torch.dot(total, total), *squares]).tolist()
+    norm_squared = total_square / len(gradients) ** 2
+    sync.norm_squared += norm_squared
+    sync.drift_squared += sum(own_squares) / len(gradients) - norm_squared
+    return total

@@ -35,7 +35,7 @@ class Header:
     kind: str
     step: int
     batches: int = 0
-    # A checksum of whatever else must agree.
+    # A checksum of whatever else the ranks of one pipeline stage must agree on.
     signature: int = 0
     flags: int = 0
     finite: bool = True
@@ -56,7 +56,8 @@ def meet(own: Header, groups: Groups) -> list[Header]:
     """
     while True:
         headers = _gather(own, groups)
-        if len({(header.kind, header.step, header.signature) for header in headers}) == 1:
+        signatures = {(groups.topology.position(rank).stage, header.signature) for rank, header in enumerate(headers)}
+        if len({(header.kind, header.step) for header in headers}) == 1 and len(signatures) == groups.topology.stages:
             return headers
         if own.kind == STOP_REQUEST:
             return []

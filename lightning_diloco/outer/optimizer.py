@@ -1,25 +1,35 @@
 """The outer optimizer, as a rule that turns a slice of the mean pseudo-gradient into an update."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.sgd import sgd
+
+from lightning_diloco.outer.memory import allocate
 
 State = dict[str, Any]
 
 
-class Rule(Protocol):
+class Rule(ABC):
     # Rules of one family can take over each other's state.
     family: str
     options: dict[str, Any]
 
+    @abstractmethod
     def update(self, gradient: Tensor, weights: Tensor, state: State, step: int) -> None:
         """Overwrite `gradient` with what is to be subtracted from `weights`."""
 
+    def descend(self, total: Tensor, count: int, weights: Tensor, state: State, step: int) -> None:
+        """Move `weights` by the update for the gradient `total / count`, using `total` up."""
+        self.update(total.div_(count), weights, state, step)
+        weights.sub_(total)
 
-class Nesterov:
+
+class Nesterov(Rule):
     """DiLoCo's rule, with a momentum that rises from 0 over the first steps."""
 
     family = "SGD"
@@ -29,15 +39,32 @@ class Nesterov:
         self.options = {"outer_lr": lr, "outer_momentum": momentum, "momentum_warmup_steps": warmup_steps}
 
     def update(self, gradient: Tensor, weights: Tensor, state: State, step: int) -> None:
-        momentum = self.momentum * (min(1, step / self.warmup_steps) if self.warmup_steps else 1)
-        if "momentum_buffer" not in state:
-            state["momentum_buffer"] = torch.zeros_like(gradient)
-        velocity = state["momentum_buffer"]
+        momentum, velocity = self._momentum(step), self._velocity(state, gradient)
         torch.add(gradient, velocity, alpha=momentum, out=velocity)
         gradient.add_(velocity, alpha=momentum).mul_(self.lr)
 
+    def descend(self, total: Tensor, count: int, weights: Tensor, state: State, step: int) -> None:
+        """One pass over memory instead of five."""
+        rule: Any = {
+            "lr": self.lr,
+            "momentum": self._momentum(step),
+            "nesterov": True,
+            "dampening": 0,
+            "weight_decay": 0,
+        }
+        scale = torch.full((), count, dtype=torch.float32, device=total.device)
+        sgd([weights], [total], [self._velocity(state, total)], fused=True, grad_scale=scale, maximize=False, **rule)
 
-class TorchRule:
+    def _momentum(self, step: int) -> float:
+        return self.momentum * (min(1, step / self.warmup_steps) if self.warmup_steps else 1)
+
+    def _velocity(self, state: State, like: Tensor) -> Tensor:
+        if "momentum_buffer" not in state:
+            state["momentum_buffer"] = allocate(len(like), like.dtype, like.device, pin=False).zero_()
+        return state["momentum_buffer"]
+
+
+class TorchRule(Rule):
     """Any element-wise `torch.optim` optimizer."""
 
     def __init__(self, build: Callable[[Iterable], Optimizer]) -> None:

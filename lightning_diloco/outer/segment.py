@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from lightning_diloco.comm.buckets import even_share, plan_ranges
-from lightning_diloco.comm.placement import Placed, flat_views, local
+from lightning_diloco.comm.placement import Placed, flat_views, is_dtensor, local
 from lightning_diloco.outer.codecs import Codec
+from lightning_diloco.outer.memory import allocate
 from lightning_diloco.outer.optimizer import State
 from lightning_diloco.outer.settings import Settings
 
@@ -59,12 +60,9 @@ class Segment:
         self._offset, stop = self.shares[self.holders.rank] if self.holders.rank < len(self.shares) else (0, 0)
 
         first = local(placed[0].parameter)
-        self.weights = torch.empty(
-            stop - self._offset,
-            dtype=outer_dtype(first),
-            device="cpu" if settings.offload else first.device,
-            pin_memory=settings.offload and first.is_cuda,
-        )
+        device, pin = torch.device("cpu") if settings.offload else first.device, settings.offload and first.is_cuda
+        self.weights = allocate(stop - self._offset, outer_dtype(first), device, pin)
+        self.kept_views: dict[tuple[int, int], tuple[list[int], list[tuple[Span, Tensor]]]] = {}
         self.read_local(self.weights)
         # With overlap: the pseudo-gradient as of the launch, which the exchange then replaces by the update.
         self.staged = torch.zeros_like(self.weights) if settings.overlap_steps else None
@@ -108,12 +106,12 @@ class Segment:
     def stage(self) -> None:
         """Freeze the pseudo-gradient, so that training can go on during the exchange."""
         if self.staged is not None:
-            self._subtract_local(0, len(self.weights), self.staged)
+            self.subtract_local(0, len(self.weights), self.staged)
 
     def pseudo_gradient(self, bucket: Bucket, out: Tensor) -> None:
         """Write `G - x` to the start of the flat tensor `out`, and zeros to the rest."""
         if self.staged is None:
-            self._subtract_local(bucket.start, bucket.stop, out)
+            self.subtract_local(bucket.start, bucket.stop, out)
         else:
             out[: bucket.stop - bucket.start].copy_(self.staged[bucket.start : bucket.stop])
         out[bucket.stop - bucket.start :].zero_()
@@ -125,26 +123,26 @@ class Segment:
             if span.placed.name in self.resting:
                 update[span.in_range].zero_()
         if self.staged is None:
-            self._write_share(bucket.start, self.weights[bucket.start : bucket.stop].sub_(update))
+            self.write_share(bucket.start, self.weights[bucket.start : bucket.stop].sub_(update))
         else:
             self.staged[bucket.start : bucket.stop].copy_(update)
 
     def apply(self) -> None:
         """Complete `G -= update; x = G` on every holder."""
         if self.staged is not None:
-            self._write_share(0, self.weights.sub_(self.staged))
+            self.write_share(0, self.weights.sub_(self.staged))
         self._spread()
 
-    def read_local(self, out: Tensor | None = None) -> Tensor:
-        """A copy of this rank's share of the local weights."""
+    def read_local(self, out: Tensor | None = None, start: int = 0) -> Tensor:
+        """A copy of this rank's share of the local weights, or of as much from `start` on as fills `out`."""
         out = torch.empty_like(self.weights) if out is None else out
-        for span, part in self.local_parts(0, len(out)):
+        for span, part in self.local_parts(start, start + len(out)):
             out[span.in_range].copy_(part)
         return out
 
     def write_local(self, share: Tensor) -> None:
         """Set the parameters, on every holder, from each holder's share."""
-        self._write_share(0, share)
+        self.write_share(0, share)
         self._spread()
 
     def global_parameters(self) -> Iterator[tuple[Placed, Tensor]]:
@@ -158,24 +156,35 @@ class Segment:
         for item, values in zip(self.placed, whole.tensor_split(self._ends[:-1]), strict=True):
             yield item, values.view(local(item.parameter).shape).to(item.parameter.dtype)
 
-    def local_parts(self, start: int, stop: int) -> Iterator[tuple[Span, Tensor]]:
-        # Views are not kept, because moving or resharding a model replaces its parameters' memory.
-        for span in self.spans(start, stop):
-            yield span, local(span.placed.parameter).reshape(-1)[span.in_parameter]
+    def local_parts(self, start: int, stop: int) -> list[tuple[Span, Tensor]]:
+        """Views, or copies for strided parameters. Making them anew would take a tenth of a sync."""
+        addresses, parts = self.kept_views.get((start, stop), (None, []))
+        # Moving a model replaces its parameters' memory, and a kept view stops the old address from being reused.
+        if addresses != [span.placed.parameter.data_ptr() for span, _ in parts]:
+            self.kept_views.pop((start, stop), None)
+            parts = [(s, local(s.placed.parameter).reshape(-1)[s.in_parameter]) for s in self.spans(start, stop)]
+            parameters = [span.placed.parameter for span, _ in parts]
+            if all(parameter.is_contiguous() and not is_dtensor(parameter) for parameter in parameters):
+                self.kept_views[start, stop] = [parameter.data_ptr() for parameter in parameters], parts
+        return parts
 
-    def _subtract_local(self, start: int, stop: int, out: Tensor) -> None:
+    def subtract_local(self, start: int, stop: int, out: Tensor) -> None:
+        weights = self.weights[start:stop]
         for span, part in self.local_parts(start, stop):
             target = out[span.in_range]
             if span.placed.name in self.resting:
                 target.zero_()
             else:
                 part = part if part.device == target.device else target.copy_(part)
-                torch.sub(self.weights[start:stop][span.in_range], part, out=target)
+                torch.sub(weights[span.in_range], part, out=target)
 
-    def _write_share(self, start: int, values: Tensor) -> None:
-        for span in self.spans(start, start + len(values)):
-            with flat_views([span.placed.parameter]) as (view,):
-                view[span.in_parameter].copy_(values[span.in_range])
+    def write_share(self, start: int, values: Tensor) -> None:
+        for span, part in self.local_parts(start, start + len(values)):
+            if (start, start + values.numel()) in self.kept_views:
+                part.copy_(values[span.in_range])
+            else:
+                with flat_views([span.placed.parameter]) as (view,):
+                    view[span.in_parameter].copy_(values[span.in_range])
 
     def _spread(self) -> None:
         for holder, (start, stop) in enumerate(self.shares if self.holders.size > 1 else ()):

@@ -79,7 +79,7 @@ def test_streaming_and_outer_optimizers_match_the_reference(options):
 )
 def test_precisions(precision, dtype, tolerance):
     # Powers of two make fused and unfused outer steps round alike, which bf16 would otherwise magnify.
-    options = {"sync_every": 3, "momentum_warmup_steps": 0, "outer_momentum": 0.5}
+    options = {"sync_every": 3, "momentum_warmup_steps": 0, "outer_momentum": 0.5, "outer_lr": 0.5}
     expected = reference(Regressor().to(dtype), 11, autocast=precision == "bf16-mixed", **options)
     check(run(fit, 2, Regressor, options, precision=precision), expected, tolerance)
 

@@ -24,8 +24,7 @@ class PortableNesterov(Nesterov):
     """Every site computes the step itself, and a fused multiply-add would round differently on some of them."""
 
     def update(self, gradient: Tensor, weights: Tensor, state: State, step: int) -> None:
-        momentum = self.momentum * (min(1, step / self.warmup_steps) if self.warmup_steps else 1)
-        velocity = state.setdefault("momentum_buffer", torch.zeros_like(gradient))
+        momentum, velocity = self._momentum(step), self._velocity(state, gradient)
         velocity.mul_(momentum).add_(gradient)
         gradient.add_(velocity * momentum).mul_(self.lr)
 

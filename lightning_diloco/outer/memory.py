@@ -1,0 +1,38 @@
+"""Memory that lasts from one sync to the next."""
+
+import math
+import mmap
+from contextlib import suppress
+from functools import cache
+
+import torch
+from torch import Tensor
+
+_HUGE_PAGE = 2 * 2**20
+
+
+def allocate(size: int, dtype: torch.dtype, device: torch.device, pin: bool) -> Tensor:
+    """Like `torch.empty`. A sync in host memory is bound by memory access, which huge pages speed up."""
+    if device.type != "cpu" or pin or size * dtype.itemsize < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return torch.empty(size, dtype=dtype, device=device, pin_memory=pin)
+    memory = mmap.mmap(-1, size * dtype.itemsize + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with suppress(OSError):  # a kernel without them
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    offset = -torch.frombuffer(memory, dtype=torch.uint8).data_ptr() % _HUGE_PAGE
+    return torch.frombuffer(memory, dtype=dtype, count=size, offset=offset)
+
+
+class Workspace:
+    """Named scratch tensors that grow to the largest request and are then reused."""
+
+    def __init__(self) -> None:
+        self._memory: dict[tuple[object, torch.device], Tensor] = {}
+        self.get = cache(self._view)
+
+    def _view(self, name: object, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if (name, device) not in self._memory or len(self._memory[name, device]) < size:
+            self.get.cache_clear()
+            pin = device.type == "cpu" and torch.cuda.is_initialized()
+            self._memory[name, device] = allocate(size, torch.uint8, device, pin)
+        return self._memory[name, device][:size].view(dtype).view(shape)
