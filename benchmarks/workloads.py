@@ -7,6 +7,7 @@ from pathlib import Path
 from benchmarks import report
 from lightning_diloco import DiLoCoStrategy
 from tests import ranks
+from tests.rigs.bf16 import FastBFloat16
 
 SEEDS = (0, 1, 2)
 # DiLoCo's options, by method.
@@ -22,7 +23,8 @@ def classify(method: str, seed: int) -> dict[str, float]:
 def fine_tune(strategy: str) -> dict[str, float]:
     from examples.finetune import train
 
-    return train(Path("run"), strategy)
+    with FastBFloat16():
+        return train(Path("run"), strategy)
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 """Fine-tune distilgpt2 in bf16-mixed, and save it for `from_pretrained`: `python -m examples.finetune`.
 
-Its head is tied to its embedding, which DiLoCo sends once.
+Its head is tied to its embedding, which DiLoCo sends once. It wants two GPUs or a CPU with bf16 instructions.
 """
 
 import argparse
@@ -50,20 +50,19 @@ class FineTuner(L.LightningModule):
         return DataLoader(held_out[:: len(held_out) // count][:count], batch_size=4)
 
 
-def train(output: Path, strategy: str = "diloco", steps: int = 150, validation_windows: int = 128) -> dict[str, float]:
+def train(output: Path, strategy: str = "diloco", steps: int = 90, validation_windows: int = 64) -> dict[str, float]:
     """Returns the validation loss before and after."""
     L.seed_everything(0)
     model = FineTuner(validation_windows)
     trainer = L.Trainer(
         strategy=strategy,
-        accelerator="cpu",
+        accelerator="cuda" if torch.cuda.device_count() > 1 else "cpu",
         devices=2,
         precision="bf16-mixed",
         max_steps=steps,
         val_check_interval=steps,
         check_val_every_n_epoch=None,
         num_sanity_val_steps=0,
-        gradient_clip_val=1.0,
         enable_checkpointing=False,
         default_root_dir=output,
     )
@@ -80,5 +79,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=Path("runs/finetune"))
     parser.add_argument("--strategy", choices=["diloco", "ddp"], default="diloco")
-    parser.add_argument("--steps", type=int, default=150)
+    parser.add_argument("--steps", type=int, default=90)
     print(train(**vars(parser.parse_args())))

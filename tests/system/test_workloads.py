@@ -8,6 +8,7 @@ import torch
 from lightning_diloco import load_global_weights
 from lightning_diloco.command.main import main
 from tests.ranks import run
+from tests.rigs.bf16 import FastBFloat16
 from tests.training import assert_identical
 
 pytestmark = pytest.mark.system
@@ -39,7 +40,8 @@ def test_the_fabric_loop_learns():
 def fine_tune(folder):
     from examples.finetune import train
 
-    return train(folder, steps=6, validation_windows=8)
+    with FastBFloat16():
+        return train(folder, steps=6, validation_windows=8)
 
 
 @pytest.mark.timeout(900)
