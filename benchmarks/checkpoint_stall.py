@@ -25,7 +25,7 @@ SAVERS = {
 
 
 class Gaps(L.Callback):
-    """The seconds from each batch's end to the next one's start, and those of each whole step."""
+    """Notes when each batch starts and ends."""
 
     def __init__(self) -> None:
         self.ends: list[float] = []
@@ -47,14 +47,7 @@ def measure(url: str, depth: int, saves: int, every: int) -> dict[str, Any]:
         options = {"max_steps": saves * every + 1, "limit_val_batches": 0, "enable_checkpointing": True}
         fit(method, [gaps, saver(f"{url}/{method}", every)], **sizes, **options)
         stalls = [largest(gaps.starts[step] - gaps.ends[step - 1]) for step in range(every, saves * every + 1, every)]
-        steps = [largest(end - start) for start, end in zip(gaps.starts, gaps.ends, strict=True)]
-        # What the upload costs the steps beside it, by taking their cores.
-        slowdown = (sum(steps[every:-1]) - len(steps[every:-1]) * statistics.median(steps[:every])) / (saves - 1)
-        results[method] = {
-            "seconds": statistics.median(stalls),
-            "all_seconds": stalls,
-            "slower_steps_seconds": slowdown,
-        }
+        results[method] = {"seconds": statistics.median(stalls), "all_seconds": stalls}
     return results
 
 
@@ -70,9 +63,6 @@ def main() -> None:
         results = ranks.run(measure, 2, url, options.depth, options.saves, options.every, nodes=2, timeout=3600)[0]
     for method, result in results.items():
         report.show(f"{method}: milliseconds of stall a save", 1000 * result["seconds"])
-        report.show(
-            f"{method}: milliseconds by which the steps after it are slower", 1000 * result["slower_steps_seconds"]
-        )
     report.show("stall / stock Lightning's", results["diloco"]["seconds"] / results["ddp"]["seconds"], at_most=0.2)
     report.save("checkpoint_stall", {"model_bytes": bytes_of(wide_model(options.depth)), "replicas": 2, **results})
 
