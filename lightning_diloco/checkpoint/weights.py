@@ -13,12 +13,12 @@ from lightning_diloco.checkpoint import pickles
 from lightning_diloco.checkpoint.catalog import KEY, Catalog, DamagedError, Manifest, check_version
 from lightning_diloco.checkpoint.parts import Box, Parts, box_of, read_whole
 from lightning_diloco.checkpoint.storage import Folder, split_url
-from lightning_diloco.comm.placement import Placed, flat_views
+from lightning_diloco.comm.placement import Placed, flat_views, live_state
 from lightning_diloco.comm.topology import Position, Topology
 
 
 def describe_shards(state_dict: Mapping[str, Any], placed: Sequence[Placed]) -> dict[str, tuple[str, Any]]:
-    """What a sharded model stores in place of a `state_dict` that was made with `keep_vars=True`."""
+    """What a sharded model stores in place of its `live_state`."""
     names = {id(item.parameter): item.name for item in placed}
     return {
         key: (names[id(value)], str(value.dtype).removeprefix("torch.")) if id(value) in names else ("", value)
@@ -61,7 +61,7 @@ class StoredWeights:
 
     def load_shards(self, model: nn.Module) -> None:
         """Load what this rank holds of a sharded model, and read no more than that."""
-        own = {key: value for key, value in model.state_dict(keep_vars=True).items() if key in self.keys}
+        own = {key: value for key, value in live_state(model).items() if key in self.keys}
         for key, value in own.items():
             if isinstance(value, Tensor):
                 with flat_views([value]) as (view,):

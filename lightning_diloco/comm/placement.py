@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -101,8 +102,25 @@ def flat_views(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
 
 
 def persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
-    stored = {id(value) for value in model.state_dict(keep_vars=True).values()}
-    return {name: buffer for name, buffer in model.named_buffers() if id(buffer) in stored}
+    transient = {
+        f"{prefix}.{name}".lstrip(".")
+        for prefix, module in model.named_modules()
+        for name in module._non_persistent_buffers_set
+    }
+    return {name: buffer for name, buffer in model.named_buffers() if name not in transient}
+
+
+def live_state(model: nn.Module) -> dict[str, Any]:
+    """A `state_dict` of the model's own tensors, whatever its overrides and hooks would filter, copy or cast."""
+    live = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
+    return {key: live.get(key, value) for key, value in nn.Module.state_dict(model, keep_vars=True).items()}
+
+
+def same_bits(first: Tensor, second: Tensor) -> bool:
+    """Unlike `torch.equal`, true of a NaN and itself."""
+    if (first.shape, first.dtype) != (second.shape, second.dtype):
+        return False
+    return torch.equal(*(tensor.contiguous().view(-1).view(torch.uint8) for tensor in (first, second)))
 
 
 def reshard(model: nn.Module) -> None:
@@ -140,6 +158,7 @@ def place_parameters(model: nn.Module, groups: Groups, ties: Sequence[Tie] = ())
     """Describe the parameters on this rank, each once. Collective over the world."""
     reshard(model)
     together(groups.world, lambda: _check_meshes(model, groups))
+    together(groups.world, lambda: _check_no_aliases(model))
     tie_of = {name: tie for tie in ties for name in tie.names}
     found = {}
     for name, parameter in model.named_parameters():
@@ -182,6 +201,19 @@ def _check_meshes(model: nn.Module, groups: Groups) -> None:
                     f"Parameter {name} is sharded over the ranks {found}, but this replica's are {expected}. Shard "
                     'over `self.device_mesh`, as in `fully_shard(module, mesh=self.device_mesh["data_parallel"])`.'
                 )
+
+
+def _check_no_aliases(model: nn.Module) -> None:
+    parts = [(name, local(parameter)) for name, parameter in model.named_parameters()]
+    ranges = sorted(
+        (str(p.device), p.data_ptr(), p.nbytes if p.is_contiguous() else 1, n) for n, p in parts if p.numel()
+    )
+    for (device, start, size, name), (other_device, other_start, _, other) in pairwise(ranges):
+        if device == other_device and other_start < start + size:
+            raise ValueError(
+                f"Parameters {name} and {other} share memory, so the outer step would move it twice. "
+                "Tie them as one parameter, with `a.weight = b.weight` and not through `.data`."
+            )
 
 
 def _replicated_along(parameter: Tensor) -> tuple[Axis, ...]:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from lightning_diloco.comm.placement import local, persistent_buffers
+from lightning_diloco.comm.placement import local, persistent_buffers, same_bits
 
 Values = dict[str, Tensor]
 
@@ -41,7 +41,7 @@ class Buffers:
             if kept is None and name not in persistent_buffers(self._model):
                 self._transient.add(name)
             is_resized_cache = name in self._transient and (kept is None or kept.shape != value.shape)
-            if not is_resized_cache and (kept is None or not torch.equal(kept, value)):
+            if not is_resized_cache and (kept is None or not same_bits(kept, value)):
                 changed[name] = value
         return changed
 

@@ -203,11 +203,13 @@ class Engine:
         """Time a part of a sync, and name the round if it fails."""
         if self.failure is not None:
             raise RuntimeError(f"The replicas can't meet any more: {self.failure}")
-        if self._device.type == "cuda":
+        on_cuda = self._device.type == "cuda"
+        if on_cuda:
             torch.cuda.current_stream(self._device).synchronize()
         started = time.perf_counter()
         try:
-            with torch.no_grad(), torch.profiler.record_function("diloco.sync"):
+            own_device = torch.cuda.device(self._device) if on_cuda else nullcontext()
+            with own_device, torch.no_grad(), torch.profiler.record_function("diloco.sync"):
                 yield
         except RuntimeError as error:
             self.failure = error

@@ -68,6 +68,7 @@ def export(engine: Engine, once: bool) -> tuple[dict[str, Any], list[Slice]]:
         # These hold the names of this pipeline stage only.
         "by_name": {
             "tracked": {item.name: item.name in weights.trained for s in weights.segments for item in s.placed},
+            "cohorts": dict(weights.cohorts),
             "global_buffers": weights.buffers.kept,
             "local_buffers": {} if engine.finished else local_buffers,
             "pending_buffers": engine.groups.data.broadcast_object(
@@ -97,7 +98,7 @@ def restore(engine: Engine, values: dict[str, Any], read: Reader, outer_keys: li
     if keeps_round and len(values["synced_at"]) == settings.fragments:
         engine.synced_at = list(values["synced_at"])
         weights.fragment_of |= values["fragment_of"]
-    weights.start_over(also=by_name["tracked"])
+    weights.start_over(also=by_name["tracked"], cohorts=by_name.get("cohorts"))
     weights.trained = {name for name, trained in by_name["tracked"].items() if trained}
 
     for segment in weights.segments:

@@ -1,7 +1,8 @@
 """A model's global weights, by fragment."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -47,13 +48,18 @@ class GlobalWeights:
         self.hidden: tuple[dict[Segment, Tensor], Values] | None = None
         self.start_over()
 
-    def start_over(self, also: Collection[str] = ()) -> None:
+    def start_over(self, also: Collection[str] = (), cohorts: Mapping[str, int] | None = None) -> None:
         """Take the model's weights as `G`: the trainable ones, and those named in `also`."""
         self.fragments: list[list[Segment]] = [[] for _ in range(self._settings.fragments)]
         self._untracked = list(self.placed)
         # Names that were trainable at some step since their fragment last left.
         self.trained: set[str] = set()
-        self._track([item for item in self.placed if item.parameter.requires_grad or item.name in also])
+        # Parameters that were unfrozen together share segments. A resume must form the same ones, to round alike.
+        self.cohorts: dict[str, int] = {}
+        wanted = [item for item in self.placed if item.parameter.requires_grad or item.name in also]
+        cohort_of = {item.name: (cohorts or {}).get(item.name, 0) for item in wanted}
+        for cohort in sorted(set(cohort_of.values())):
+            self._track([item for item in wanted if cohort_of[item.name] == cohort])
 
     @property
     def segments(self) -> list[Segment]:
@@ -76,6 +82,12 @@ class GlobalWeights:
     def depart(self, fragment: int) -> list[str]:
         """Get a fragment ready for its exchange, and name the parameters that take part."""
         reshard(self.model)
+        known = {id(item.parameter) for item in self.placed}
+        if new := [name for name, parameter in self.model.named_parameters() if id(parameter) not in known]:
+            raise ValueError(
+                f"The parameters {', '.join(new)} were added or replaced after the replicas were set up, and can't be "
+                "synced. Create them earlier, under a Trainer in `setup` or `configure_model`, and unfreeze them later."
+            )
         moving = []
         for segment in self.fragments[fragment]:
             names = {item.name for item in segment.placed}
@@ -111,13 +123,18 @@ class GlobalWeights:
 
     def state_dict(self) -> dict[str, Any]:
         """The `state_dict` that an unsharded model would have with `G` in it. Collective over the replica."""
-        replacements = {id(item.parameter): value for s in self.segments for item, value in s.global_parameters()}
+        state = self.model.state_dict()
+        if self.hidden is not None:
+            return state
+        live = {_identity(tensor) for tensor in (*self.model.parameters(), *self.model.buffers())}
+        tensors = {key: _identity(value) for key, value in state.items() if isinstance(value, Tensor)}
+        if not live.issuperset(tensors.values()):  # an override or a hook has made copies of the local weights
+            with self.shown():
+                return deepcopy(self.model.state_dict())
         kept = self.buffers.kept
-        replacements |= {id(buffer): kept[name] for name, buffer in self.model.named_buffers() if name in kept}
-        state = self.model.state_dict(keep_vars=True)
-        for key, value in state.items():
-            if isinstance(value, Tensor):
-                state[key] = replacements.get(id(value), value).detach()
+        values = {_identity(item.parameter): value for s in self.segments for item, value in s.global_parameters()}
+        values |= {_identity(buffer): kept[name] for name, buffer in self.model.named_buffers() if name in kept}
+        state.update({key: values[its] for key, its in tensors.items() if its in values and state[key].numel()})
         return state
 
     def _track(self, placed: list[Placed]) -> None:
@@ -130,5 +147,11 @@ class GlobalWeights:
             alike.setdefault(key, []).append(item)
         for key in sorted(alike):
             self.fragments[key[0]].append(Segment(alike[key], self._settings, self.codec, self._owner, self._split))
+        self.cohorts |= dict.fromkeys((item.name for item in placed), len(self.cohorts))
         tracked = set(placed)
         self._untracked = [item for item in self._untracked if item not in tracked]
+
+
+def _identity(tensor: Tensor) -> tuple:
+    """What a tensor has in common with its detached self."""
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()

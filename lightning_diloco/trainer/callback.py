@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities.data import has_iterable_dataset
 from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
@@ -39,6 +40,7 @@ class DiLoCoCallback(Callback):
         self._report = Report(trainer, engine)
         self._is_first_batch, self._stepped, self._synced = True, False, False
         self._stop_is_asked = False
+        self._frozen = checks.sample_frozen(strategy.placed)
         self._validated_at: int | None = None
         self._scored_sync = 0 if engine.steps == 0 else -1
         for patch in (
@@ -71,10 +73,15 @@ class DiLoCoCallback(Callback):
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._strategy.in_epoch, self._engine.batches = True, internals.batches_seen(trainer)
+        if self._may_run_dry() and self._anyone_in_replica(False):
+            self._engine.meet("a batch with more to come")
         if self._is_first_batch:
             self._is_first_batch = False
             self._engine.meet("its first batch")
-            checks.check_first_batches_differ(trainer, batch, self._engine.groups)
+            checksum = checks.first_batch_checksum(trainer, batch, self._strategy.data_shard)
+            checks.check_first_batches_differ(self._engine.groups.all_data.gather_objects(checksum))
+            if isinstance(self._engine, StoreEngine):
+                self._engine.first_batch = checksum
             self._report.print_layout(batch)
 
     @override
@@ -105,6 +112,8 @@ class DiLoCoCallback(Callback):
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._strategy.in_epoch = False
+        if self._may_run_dry():
+            self._anyone_in_replica(True)
         self._engine.meet("the end of an epoch")
         # The last batch's hook is skipped when `on_train_batch_start` returns -1.
         if self._is_last_epoch() and not trainer.should_stop:
@@ -117,7 +126,7 @@ class DiLoCoCallback(Callback):
         elif not self._engine.finished:
             self._advance(self._engine.finish)
         if not self._engine.finished:  # a site was pre-empted while it waited
-            self._run.after_batch(self._engine)
+            self._run.after_batch(self._engine, is_train_end=True)
         self._report.print_summary()
 
     def _advance(self, action: Callable[[], list[Sync] | None]) -> None:
@@ -127,6 +136,9 @@ class DiLoCoCallback(Callback):
         else:
             syncs = action() or []
         self._report.add(syncs)
+        if syncs and self._frozen:
+            checks.check_frozen_stayed(self._frozen, engine)
+            self._frozen = {}
         for sync in syncs:
             self._synced = True
             self._strategy.agreed |= Flag(sync.flags)
@@ -145,6 +157,11 @@ class DiLoCoCallback(Callback):
         votes = torch.tensor([int(fact)])
         self._engine.groups.replica.all_reduce(votes, "max").wait()
         return bool(votes)
+
+    def _may_run_dry(self) -> bool:
+        """A stream can end before its stated length without notice, and would leave its peers waiting for gradients."""
+        is_stream = any(map(has_iterable_dataset, internals.train_loaders(self._trainer)))
+        return is_stream and math.isfinite(self._trainer.num_training_batches)
 
     def _check_data_ends_together(self) -> None:
         trainer, engine = self._trainer, self._engine
@@ -179,6 +196,8 @@ class DiLoCoCallback(Callback):
         self._scored_sync, self._validated_at = max(engine.synced_at), engine.steps
         with rng.isolated(strategy.root_device) as strategy.training_rng, engine.global_weights():
             yield
+            if not engine.finished:
+                checks.check_validation_kept_buffers(engine)
         strategy.training_rng = None
         self._agree_on_stopping("the end of validation")
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from typing_extensions import override
 
 from lightning_diloco.comm.groups import together
@@ -17,6 +18,11 @@ from lightning_diloco.trainer.saving import Request
 from lightning_diloco.trainer.stock_callbacks import is_dry_run
 
 DEFAULT_INTERVAL = timedelta(minutes=10)
+
+
+def awaits_epoch_end(trainer: Trainer) -> bool:
+    """That hook often needs what the epoch's steps collected in memory, so a resume must not start with it."""
+    return trainer.is_last_batch and is_overridden("on_train_epoch_end", trainer.lightning_module)
 
 
 class DiLoCoCheckpoint(internals_resume.CheckpointBase):
@@ -102,18 +108,20 @@ class DiLoCoCheckpoint(internals_resume.CheckpointBase):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_validation_end(trainer, pl_module)
         self._rank_if_scored(trainer)
+        if not awaits_epoch_end(trainer):
+            self.flush(trainer)
 
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_epoch_end(trainer, pl_module)
         self._rank_if_scored(trainer)
+        self.flush(trainer)
 
     def _rank_if_scored(self, trainer: Trainer) -> None:
         """A score must be filed with the weights that earned it, not with those of the next periodic save."""
         is_training = trainer.state.fn == "fit" and not trainer.sanity_checking
         if is_training and not self._uses_parents_trigger and self._is_monitor_fresh(trainer, or_counter=False):
             self._queue(trainer, ranked=True)
-        self.flush(trainer)
 
     def _is_monitor_fresh(self, trainer: Trainer, or_counter: bool) -> bool:
         if self.monitor is None or self.monitor in ("step", "epoch") or self.monitor.startswith("diloco/"):

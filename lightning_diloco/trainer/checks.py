@@ -1,6 +1,7 @@
 """Refuses, or warns of, Trainer set-ups that can't do what their user expects."""
 
 import zlib
+from collections.abc import Sequence
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -13,7 +14,8 @@ from torch.optim import Optimizer
 from torch.utils.data import DistributedSampler
 
 from lightning_diloco.comm.groups import Groups
-from lightning_diloco.comm.placement import as_bytes
+from lightning_diloco.comm.placement import Placed, as_bytes, local, persistent_buffers, same_bits
+from lightning_diloco.outer.engine import Engine
 from lightning_diloco.trainer import internals
 from lightning_diloco.trainer.stock_callbacks import of_kind
 
@@ -65,15 +67,55 @@ def check_epoch_lengths(trainer: Trainer, groups: Groups) -> None:
         )
 
 
-def check_first_batches_differ(trainer: Trainer, batch: Any, groups: Groups) -> None:
+def first_batch_checksum(trainer: Trainer, batch: Any, shard: tuple[int, int]) -> int:
+    """0 if the samplers vouch for this rank's data being its own."""
+    samplers = [getattr(loader, "sampler", None) for loader in internals.train_loaders(trainer)]
+    if all(isinstance(each, DistributedSampler) and (each.rank, each.num_replicas) == shard for each in samplers):
+        return 0
     checksums: list[int] = []
-    loaders = internals.train_loaders(trainer)
-    if not all(isinstance(getattr(loader, "sampler", None), DistributedSampler) for loader in loaders):
-        apply_to_collection(batch, Tensor, lambda t: checksums.append(0 if t.is_sparse else zlib.crc32(as_bytes(t))))
-        apply_to_collection(batch, str, lambda text: checksums.append(zlib.crc32(text.encode())))
-    gathered = [tuple(theirs) for theirs in groups.all_data.gather_objects(checksums) if any(theirs)]
-    if len(set(gathered)) < len(gathered):
+    apply_to_collection(batch, Tensor, lambda t: checksums.append(0 if t.is_sparse else zlib.crc32(as_bytes(t))))
+    apply_to_collection(batch, str, lambda text: checksums.append(zlib.crc32(text.encode())))
+    return zlib.crc32(repr(checksums).encode()) if any(checksums) else 0
+
+
+def check_first_batches_differ(checksums: list[int]) -> None:
+    known = [checksum for checksum in checksums if checksum]
+    if len(set(known)) < len(known):
         rank_zero_warn(
             "Two replicas or data ranks got identical first batches, so they probably train on the same data. "
             "Shard the dataset by `trainer.strategy.data_shard`, which is (index, count)."
+        )
+
+
+def check_schedulers_can_jump(trainer: Trainer) -> None:
+    is_manual = not trainer.lightning_module.automatic_optimization
+    if any(is_manual or config.reduce_on_plateau for config in trainer.lr_scheduler_configs):
+        rank_zero_warn(
+            "A site that joins late or lags jumps to the run's step, and a plateau scheduler or one that you step "
+            "yourself won't jump with it. Compute the learning rate from `global_step` instead."
+        )
+
+
+def sample_frozen(placed: Sequence[Placed]) -> dict[str, Tensor]:
+    """A few values of each frozen parameter."""
+    parts = {item.name: local(item.parameter).reshape(-1) for item in placed if not item.parameter.requires_grad}
+    return {name: part[:: len(part) // 64 + 1].clone() for name, part in parts.items()}
+
+
+def check_frozen_stayed(before: dict[str, Tensor], engine: Engine) -> None:
+    tracked = {item.name for segment in engine.weights.segments for item in segment.placed}
+    now = sample_frozen([item for item in engine.weights.placed if item.name not in tracked])
+    if moved := [name for name in now if name in before and not same_bits(now[name], before[name])]:
+        rank_zero_warn(
+            f"{len(moved)} frozen parameters, such as {moved[0]}, change during training. They are not synced, and a "
+            "resume gives every replica the first one's. Keep such weights, as of a mean teacher, in buffers."
+        )
+
+
+def check_validation_kept_buffers(engine: Engine) -> None:
+    """Call while the model shows the global weights."""
+    if written := sorted(engine.weights.buffers.changed().keys() & persistent_buffers(engine.weights.model).keys()):
+        rank_zero_warn(
+            f"Validation wrote to the buffers {', '.join(written)}. That is undone when it ends, so that it can't "
+            "change training. Keep such values in attributes, and save them in `on_save_checkpoint`."
         )

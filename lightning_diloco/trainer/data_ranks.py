@@ -43,8 +43,15 @@ class DataRanksStrategy(internals.StrategyBase):
         self.model = self.module
         self.ddp_options["process_group"] = self.groups.data.group
         self._ddp_parameters: list[bool] = [item.parameter.requires_grad for item in self.placed]
+        # Lightning builds the wrapper on a side stream, and its broadcast could overtake a step's queued kernels.
+        self._drain_device()
         super().configure_ddp()
+        self._drain_device()
         self._settle_ddp_buckets()
+
+    def _drain_device(self) -> None:
+        if self.root_device.type == "cuda":
+            torch.cuda.synchronize(self.root_device)
 
     def _settle_ddp_buckets(self) -> None:
         """DDP regroups its buckets after its first backward pass, so a dummy one goes first.

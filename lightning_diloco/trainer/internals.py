@@ -1,5 +1,6 @@
 """Lightning's private attributes, each with the reason for using it. tests/trainer/test_internals.py watches them."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -157,7 +158,7 @@ def average_missed_steps(callback: WeightAveraging, module: nn.Module, global_st
 
 
 def skip_steps(trainer: Trainer, count: int) -> None:
-    """Advance `global_step` and the per-step schedulers, as if `count` steps had been trained."""
+    """Advance `global_step` and the schedulers, as if `count` steps had been trained."""
     loop, module = trainer.fit_loop.epoch_loop, trainer.lightning_module
     if module.automatic_optimization:
         loop.automatic_optimization.optim_progress.optimizer.step.increment_by(count)
@@ -168,3 +169,8 @@ def skip_steps(trainer: Trainer, count: int) -> None:
             if config.interval == "step" and not config.reduce_on_plateau and step % config.frequency == 0:
                 module.lr_scheduler_step(config.scheduler, None)
     loop._batches_that_stepped += count
+    if module.automatic_optimization and 0 < trainer.num_training_batches < math.inf:
+        epochs = trainer.global_step // math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
+        for config in (c for c in trainer.lr_scheduler_configs if c.interval == "epoch" and not c.reduce_on_plateau):
+            for _ in range(getattr(config.scheduler, "last_epoch", epochs), epochs // config.frequency):
+                module.lr_scheduler_step(config.scheduler, None)

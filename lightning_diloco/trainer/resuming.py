@@ -15,7 +15,7 @@ from lightning_diloco.checkpoint.catalog import KEY, MAIN, Catalog, Manifest
 from lightning_diloco.checkpoint.parts import Parts, box_of, read_whole
 from lightning_diloco.checkpoint.search import Candidate
 from lightning_diloco.checkpoint.weights import StoredWeights, read_main
-from lightning_diloco.comm.placement import Placed, local
+from lightning_diloco.comm.placement import Placed, live_state, local
 from lightning_diloco.comm.topology import Position, Topology
 from lightning_diloco.outer import state
 from lightning_diloco.outer.agreement import differences
@@ -50,9 +50,7 @@ class Source:
             except RuntimeError as error:
                 raise self._another_model(str(error)) from error
             return
-        own = {
-            key: tuple(v.shape) if isinstance(v, Tensor) else None for key, v in strategy.module.state_dict().items()
-        }
+        own = {key: tuple(v.shape) if isinstance(v, Tensor) else None for key, v in live_state(strategy.module).items()}
         here = {key: shape for stage in strategy.groups.pipeline.gather_objects(own) for key, shape in stage.items()}
         there = {key: stored.shape(key) for key in stored.keys if strict or key in here}
         here = {key: shape for key, shape in here.items() if strict or key in there}

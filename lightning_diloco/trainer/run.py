@@ -14,15 +14,15 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelChec
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.exceptions import SIGTERMException
-from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_diloco.comm.groups import together
 from lightning_diloco.comm.placement import local
 from lightning_diloco.outer.engine import Engine
 from lightning_diloco.outer.header import Flag
+from lightning_diloco.outer.store.crew import PreemptedError
 from lightning_diloco.outer.store.engine import StoreEngine
 from lightning_diloco.trainer import checks, internals, internals_resume, rng, signals, slurm
-from lightning_diloco.trainer.checkpoint_callback import DiLoCoCheckpoint
+from lightning_diloco.trainer.checkpoint_callback import DiLoCoCheckpoint, awaits_epoch_end
 from lightning_diloco.trainer.data import DataPosition, is_stateful, warn_of_repeats
 from lightning_diloco.trainer.folders import Folders
 from lightning_diloco.trainer.outer_strategy import OuterStrategy
@@ -61,6 +61,8 @@ class Run:
         """What Lightning's own checkpoint lacks for an exact continuation."""
         strategy, trainer = self._strategy, self._trainer
         is_accumulating = strategy.engine is not None and strategy.engine.steps == self.steps_at_batch_start
+        # Under manual optimization any optimizer may be in the middle of an accumulation.
+        is_accumulating |= not strategy.module.automatic_optimization
         batch_is_open = self._is_after_batch or internals_resume.batch_is_ending(trainer)
         with_gradients = [item for item in strategy.placed if item.parameter.grad is not None and is_accumulating]
         return {
@@ -105,24 +107,42 @@ class Run:
                 strategy.patches.enter_context(internals_resume.continuing_epoch(self._trainer, phase))
         yield
         if strategy.engine is None and source is not None and source.manifest is not None:
-            # Nothing was left to train. The state must still be there for `trainer.save_checkpoint`.
-            self.start_engine(source).abandon_round()
-            self._data.saved = source.progress.get("data", [])
-            strategy.training_rng = source.progress.get("random")
+            self._end_untrained(source)
+
+    def _end_untrained(self, source: Source) -> None:
+        """Nothing was left to train. The state must still be there for `trainer.save_checkpoint`."""
+        engine = self.start_engine(source)
+        self._data.saved, self._strategy.training_rng = source.progress.get("data", []), source.progress.get("random")
+        if not (isinstance(engine, StoreEngine) and min(engine.synced_at) < engine.steps):
+            engine.abandon_round()
+            return
+        # The checkpoint dates from the wait for the last sync, which only the store can complete.
+        self._begin_saving(engine, source)
+        engine.crew.own_flags = self.own_flags
+        try:
+            engine.join({})
+            engine.finish()
+        except PreemptedError:
+            raise SIGTERMException(128 + signal.SIGTERM) from None
+        self.save_last()
+
+    def _begin_saving(self, engine: Engine, source: Source | None) -> None:
+        for callback in of_kind(self._trainer, DiLoCoCheckpoint):
+            callback.begin(engine.steps)
+        if source is not None:
+            for callback in of_kind(self._trainer, ModelCheckpoint):
+                internals_resume.mark_step_saved(callback, self._trainer.global_step)
+                # Without its state, the callback would take the file for another run's and write last-v1.ckpt.
+                if callback.save_last and source.url == os.path.join(callback.dirpath, "last.ckpt"):
+                    callback.last_model_path = source.url
 
     def begin(self, engine: Engine, source: Source | None) -> None:
         trainer = self._trainer
         self._data.device = self._strategy.root_device
         self._began = time.monotonic(), engine.steps
-        for callback in of_kind(trainer, DiLoCoCheckpoint):
-            callback.begin(engine.steps)
+        self._begin_saving(engine, source)
         if source is None:
             return
-        for callback in of_kind(trainer, ModelCheckpoint):
-            internals_resume.mark_step_saved(callback, trainer.global_step)
-            # Without its state, the callback would take the file for another run's and write last-v1.ckpt.
-            if callback.save_last and source.url == os.path.join(callback.dirpath, "last.ckpt"):
-                callback.last_model_path = source.url
         # Lightning fires no `on_train_epoch_start` in an epoch that is under way, and these two depend on it.
         for callback in of_kind(trainer, (ProgressBar, GradientAccumulationScheduler)) if self._continues_epoch else ():
             callback.on_train_epoch_start(trainer, trainer.lightning_module)
@@ -163,7 +183,7 @@ class Run:
         is_due = self._strategy.is_global_zero and any(c.is_due() for c in of_kind(self._trainer, DiLoCoCheckpoint))
         return self._signalled | self._saver.flags() | (Flag.SAVE if is_due else Flag.NONE)
 
-    def after_batch(self, engine: Engine) -> None:
+    def after_batch(self, engine: Engine, is_train_end: bool = False) -> None:
         """Act on the agreed flags, once all of a batch's hooks have run."""
         trainer, strategy, agreed = self._trainer, self._strategy, self._strategy.agreed
         if agreed & Flag.UPLOAD_FAILED:
@@ -177,8 +197,7 @@ class Run:
         for callback, is_due in zip(callbacks, timed, strict=True):
             callback.after_batch(trainer, is_due)
         self._log_notice(engine)
-        # That hook often needs what the epoch's steps collected in memory, so a resume must not start with it.
-        if not (trainer.is_last_batch and is_overridden("on_train_epoch_end", strategy.module)):
+        if is_train_end or not awaits_epoch_end(trainer):
             self._is_after_batch = True
             self._save_and_exit_as_agreed()
             self._is_after_batch = False

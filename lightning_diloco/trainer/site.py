@@ -10,7 +10,7 @@ from lightning_diloco.outer.exchange import Sync
 from lightning_diloco.outer.header import Flag
 from lightning_diloco.outer.store.crew import PreemptedError
 from lightning_diloco.outer.store.engine import StoreEngine
-from lightning_diloco.trainer import internals
+from lightning_diloco.trainer import checks, internals
 from lightning_diloco.trainer.checkpoint_callback import DiLoCoCheckpoint
 from lightning_diloco.trainer.outer_strategy import OuterStrategy
 from lightning_diloco.trainer.run import Run
@@ -21,6 +21,7 @@ def join(strategy: OuterStrategy, run: Run, engine: StoreEngine) -> None:
     """A failure here saves nothing, because nothing has been trained yet."""
     for callback in of_kind(strategy.module.trainer, DiLoCoCheckpoint):
         callback.begin(engine.steps)  # the flags depend on its clock
+    checks.check_schedulers_can_jump(strategy.module.trainer)
     engine.crew.own_flags = run.own_flags
     try:
         engine.join({"max_steps": strategy.module.trainer.max_steps})
@@ -42,6 +43,8 @@ def advance(
         run.save_last()
         raise
     _follow(strategy, engine)
+    if syncs:
+        checks.check_first_batches_differ([member.first_batch for member in engine.manifest.members])
     strategy.agreed |= engine.crew.flags
     return syncs
 

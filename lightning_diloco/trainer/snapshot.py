@@ -7,7 +7,7 @@ from torch import Tensor
 from lightning_diloco.checkpoint import optimizers
 from lightning_diloco.checkpoint.parts import Piece, box_of
 from lightning_diloco.checkpoint.weights import describe_shards, is_hyperparameter_key
-from lightning_diloco.comm.placement import Slice, local
+from lightning_diloco.comm.placement import Slice, live_state, local
 from lightning_diloco.outer import state
 from lightning_diloco.trainer import internals_resume
 from lightning_diloco.trainer.outer_strategy import OuterStrategy
@@ -47,7 +47,7 @@ def take_part(strategy: OuterStrategy, checkpoint: dict[str, Any], progress: dic
             own += [part._replace(kind=f"inner/{index}/{part.kind}") for part in slices]
     if strategy.is_sharded and position.replica == 0:
         outer = values.get("outer", {"by_name": {"tracked": {}, "global_buffers": {}}})["by_name"]
-        whole = strategy.module.state_dict(keep_vars=True)
+        whole = live_state(strategy.module)
         kept = {name: value for name, value in outer["global_buffers"].items() if name in whole}
         values["shards"] = describe_shards(whole | kept, strategy.placed)
         untracked = [item for item in strategy.placed if item.name not in outer["tracked"] and item.holders.rank == 0]

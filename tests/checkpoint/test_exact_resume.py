@@ -120,8 +120,30 @@ class Thaws(Noisy):
             self.net[0].requires_grad_(True)
 
 
-def test_after_a_parameter_has_thawed(tmp_path):
-    check(tmp_path, [2, 5, 9], Thaws)
+@pytest.mark.parametrize(
+    "strategy", [{"compression": "int4"}, {"outer_optimizer": torch.optim.Adam, "momentum_warmup_steps": 1000}]
+)
+def test_after_a_parameter_has_thawed(tmp_path, strategy):
+    check(tmp_path, [2, 5, 9], Thaws, strategy)
+
+
+class TwoPaces(Noisy):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(part.parameters(), lr=0.1) for part in (self.net, self.head)]
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.loss(batch))
+        for optimizer in self.optimizers()[: 1 + (batch_idx == 3)]:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def test_while_one_of_two_optimizers_accumulates(tmp_path):
+    check(tmp_path, [2, 7], TwoPaces)
 
 
 class Augmented(Dataset):

@@ -101,6 +101,11 @@ BAD_RUNS = {
         {"model_class": partial(Uneven, [3, 7]), "strategy": WORKED | {"overlap_steps": 1}},
         "after 3 batches",
     ),
+    "streams that end before their limit": (
+        {"model_class": partial(Uneven, [3, 5]), "strategy": {"ranks_per_replica": 2}, "limit_train_batches": 6},
+        "the end of an epoch at step 3",
+        "a batch with more to come",
+    ),
     "streams in a replica": (
         {"model_class": partial(Uneven, [3, 5]), "strategy": {"ranks_per_replica": 2}},
         "(ranks [0]) reached the end of its data",

@@ -16,7 +16,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightning_diloco.comm.groups import Groups, together
-from lightning_diloco.comm.placement import Placed, align
+from lightning_diloco.comm.placement import Placed, align, same_bits
 from lightning_diloco.outer.buffers import Values
 from lightning_diloco.outer.engine import Engine
 from lightning_diloco.outer.exchange import DivergedError, Sync, Transfer
@@ -88,7 +88,7 @@ class StoreEngine(Engine):
         self.crew = Crew(self.groups, exchange.grace_seconds)
         # What this rank has trained on since each fragment last became `x = G`.
         self.samples = [0] * self.settings.fragments
-        self.skipped = 0
+        self.skipped = self.first_batch = 0
         # Whether some site has asked the run to end, and the last manifest that was applied.
         self.is_ending = False
         self.manifest = Manifest(-1, 0, "")
@@ -149,11 +149,7 @@ class StoreEngine(Engine):
 
     def abandon_round(self) -> None:
         self.finished = False
-        if not self._has_joined and min(self.synced_at) < self.steps:
-            # The checkpoint dates from the wait for the last sync, which only the store can complete.
-            self.join({})
-            self.finish()
-        elif self._has_joined and not self.manifest.final:
+        if self._has_joined and not self.manifest.final:
             self._sent.append(Sent(math.inf, self._submit(partial(Site.end, step=self.steps)), self._next_sync))
             self._apply_until(math.inf)
         super().abandon_round()
@@ -196,6 +192,7 @@ class StoreEngine(Engine):
             stop=self._is_finishing or any(header.flags & Flag.STOP for header in headers),
             loss_sum=sum(header.loss_sum for header in headers),
             loss_count=sum(header.loss_count for header in headers),
+            first_batch=self.first_batch,
         )
         is_finite = all(header.finite for header in headers)
         if self._agent is not None and self._head is not None:
@@ -313,7 +310,7 @@ class StoreEngine(Engine):
         before, (state, manifest), weights, total = self._head, result.result(), self.weights, self.settings.fragments
         self._head, fragment_of = result.result(), self._agent.site.run.model["fragment_of"]
         kept = weights.buffers.kept
-        buffers = {n: v for n, v in state.buffers.items() if n in kept and not kept[n].equal(v)}
+        buffers = {n: v for n, v in state.buffers.items() if n in kept and not same_bits(kept[n], v)}
         if manifest.final or (before is None and manifest.step > self.steps):
             fragments = set(range(total))
         elif before is None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_diloco.comm.placement import local, persistent_buffers
+from lightning_diloco.comm.placement import live_state, local, persistent_buffers
 from lightning_diloco.outer.agreement import differences
 from lightning_diloco.outer.buffers import Values
 from lightning_diloco.outer.codecs import CODECS
@@ -25,7 +25,7 @@ def describe(weights: GlobalWeights) -> dict[str, Any]:
     parameters, buffers = {item.name: item.parameter for item in weights.placed}, persistent_buffers(weights.model)
     tensors = {**parameters, **buffers}
     name_of = {id(value): name for name, value in tensors.items()}
-    state_dict = weights.model.state_dict(keep_vars=True)
+    state_dict = live_state(weights.model)
     return {
         "tensors": {name: [list(value.shape), str(value.dtype)] for name, value in tensors.items()},
         "buffers": list(buffers),

@@ -80,6 +80,8 @@ class Marker(Record):
     stop: bool = False
     loss_sum: float = 0.0
     loss_count: int = 0
+    # A checksum of the job's first batch, or 0 if its data is known to be its own.
+    first_batch: int = 0
 
 
 @dataclass
