@@ -21,7 +21,7 @@ lint: .venv/has-lint
 	$(BIN)/mypy
 
 # docs/benchmarks.md says what each needs.
-BENCHMARKS := sync compression zero1 checkpoint_stall chaos quality workloads
+BENCHMARKS := headline sync compression zero1 checkpoint_stall chaos quality workloads
 
 benchmark: benchmark-compare $(BENCHMARKS:%=benchmark-%)
 

@@ -22,7 +22,6 @@ from tests import ranks
 from tests.rigs.network import Link, linked_hosts
 
 MODEL = {"width": 256, "depth": 4}  # 3.2M parameters
-HEADLINE_METHOD, HEADLINE_MBIT = "diloco-int4-streaming", 20
 UNCAPPED_MBIT = 100_000
 
 
@@ -68,8 +67,8 @@ def measure(link: Link, plan: Sequence[tuple[str, Sequence[int]]], batch_size: i
     return [time_windows(link, address, method, rates, batch_size) for method, rates in plan]
 
 
-def compare(methods: Sequence[str], rates: Sequence[int], baseline_rounds: int, batch_size: int) -> list[dict]:
-    baseline = (NO_SYNC, [UNCAPPED_MBIT] * baseline_rounds)
+def compare(methods: Sequence[str], rates: Sequence[int], batch_size: int) -> list[dict]:
+    baseline = (NO_SYNC, [UNCAPPED_MBIT])
     plan = [baseline, *((method, rates) for method in methods), baseline]
     with linked_hosts() as link:
         before, *measured, after = ranks.run(measure, 2, link, plan, batch_size, nodes=2, timeout=3600)[0]
@@ -99,24 +98,16 @@ def _row(mbit: int, rates: Sequence[int], windows: list[list[float]], step_per_f
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--mbit", type=int, nargs="*", default=[1000, 100, 20], help="where to compare the methods")
+    parser.add_argument("--mbit", type=int, nargs="+", default=[1000, 100, 20], help="where to compare the methods")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--rounds", type=int, default=1, help="at each link speed")
     parser.add_argument("--batch-size", type=int, default=4, help="choose it for steps of about 160 ms")
-    parser.add_argument("--headline-rounds", type=int, default=8, help="0 leaves out the longer run for the target")
     options = parser.parse_args()
     rates = [mbit for mbit in options.mbit for _ in range(options.rounds)]
-    for result in compare(options.methods, rates, 1, options.batch_size) if rates else ():
+    for result in compare(options.methods, rates, options.batch_size):
         for row in result["rows"]:
             report.show(f"{result['method']} at {row['mbit']} Mbit/s: percent of that speed", 100 * row["share"])
         report.save(f"speed_{result['method']}", result)
-    if rounds := options.headline_rounds:
-        (result,) = compare([HEADLINE_METHOD], [HEADLINE_MBIT] * rounds, max(1, rounds // 4), options.batch_size)
-        (row,), baseline = result["rows"], statistics.mean(result["baseline_step_seconds"])
-        label = f"{HEADLINE_METHOD} at {HEADLINE_MBIT} Mbit/s: percent of that speed"
-        report.show(label, 100 * row["share"], at_least=95)
-        report.show("the same by wall-clock time alone", 100 * baseline / row["step_seconds"])
-        report.save("headline", result)
 
 
 if __name__ == "__main__":

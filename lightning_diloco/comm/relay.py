@@ -63,12 +63,7 @@ class Relay:
         # With fewer microbatches than stages the two schedules hold equally much, and 1F1B refuses to run.
         kind = SCHEDULES[schedule if backward and microbatches >= context.size else "gpipe"]
         # torch's own scaling would divide what earlier batches have accumulated, too.
-        build = partial(kind, stage, loss_fn=(lambda loss, _: loss.sum()) if backward else None, scale_grads=False)
-        try:
-            built = build(microbatches)
-        except ValueError:  # older releases of torch apply 1F1B's limit to GPipe too
-            built = build(context.size)
-            built._n_microbatches = microbatches
+        built = kind(stage, microbatches, (lambda loss, _: loss.sum()) if backward else None, scale_grads=False)
         self._step = partial(built.step, target=self._tokens)
 
     def run(self, forward: Callable[[Activations], Activations]) -> None:

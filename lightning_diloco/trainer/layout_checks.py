@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.utilities import rank_zero_warn
@@ -10,6 +11,8 @@ from torch.optim import LBFGS, Optimizer
 from lightning_diloco.comm.topology import Topology
 
 _SHARDED = "a pipeline, tensor parallelism or FSDP2"
+# In 2.8, for one, FSDP2 gives wrong gradients over Gloo, and stages can't pass integers. The tests pass on this.
+_TORCH_FOR_SHARDING = "2.13"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +44,11 @@ def check_options(layout: Layout) -> None:
 
 
 def check_model(layout: Layout) -> None:
+    if (layout.pipeline or layout.fsdp) and torch.__version__ < _TORCH_FOR_SHARDING:
+        raise ValueError(
+            f"A pipeline or FSDP2 needs torch {_TORCH_FOR_SHARDING} or later, and this is {torch.__version__}. "
+            "Upgrade torch, or use `zero1` or tensor parallelism."
+        )
     if layout.fsdp and layout.zero1:
         raise ValueError("ZeRO-1 can't go on top of FSDP2, which already shards the optimizer's state. Remove `zero1`.")
     if layout.is_sharded and layout.under_store:

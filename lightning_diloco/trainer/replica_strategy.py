@@ -223,9 +223,6 @@ class ReplicaStrategy(StepsStrategy):
             restore_ties(module, tied)
         shard = position.data * self.groups.tensor.size + position.tensor if self.is_sharded else None
         materialize(module, self.root_device, shard, self._whole_model)
-        for sharded in fsdp_modules(module) if not self.groups.data.carries_cuda else ():
-            # In older releases of torch, Gloo takes the average that FSDP2 asks for to be a sum.
-            sharded.set_force_sum_reduction_for_comms(True)
         # With manual optimization the backward pass would come before the step's end, where FSDP2 prepares for it.
         steps = ["training_step"] * module.automatic_optimization + ["validation_step", "test_step"]
         gather_around(
