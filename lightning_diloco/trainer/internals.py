@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
-from lightning.fabric.utilities.init import _materialize_distributed_module
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, Timer, WeightAveraging
 from lightning.pytorch.strategies import DDPStrategy
@@ -14,9 +13,6 @@ from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from torch import nn
 
 Around = Callable[[], AbstractContextManager[object]]
-
-# Gives meta-device modules memory and initial values, as ModelParallelStrategy does.
-materialize = _materialize_distributed_module
 
 
 @contextmanager

@@ -63,6 +63,25 @@ def test_the_worked_case_with_a_save_in_the_middle_of_a_round():
     assert run(worked_case, 2) == [([False, True, False], pytest.approx(0.468), after, after)] * 2
 
 
+def two_ranks_a_replica():
+    rank = join_process_group()
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.ones_(model.weight)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    loop = OuterLoop(model, optimizer, ranks_per_replica=2, sync_every=2, momentum_warmup_steps=0)
+    for _ in range(4):
+        optimizer.zero_grad()
+        (model.weight.sum() * [0, 2, 1, 5][rank]).backward()
+        loop.replica_context.all_reduce_gradients(model).wait()
+        optimizer.step()
+        loop.step()
+    return model.weight.item()
+
+
+def test_the_worked_case_with_two_ranks_a_replica():
+    assert run(two_ranks_a_replica, 4) == [pytest.approx(-0.2908)] * 4
+
+
 def continue_the_sample():
     rank = join_process_group()
     model, loop, step = build(rank)
