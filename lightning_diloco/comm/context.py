@@ -116,6 +116,9 @@ class Context:
 
         Gloo reports these as completed only once they were waited for.
         """
+        if not self.carries_cuda:  # only NCCL needs a batch, and building one costs more than a small message
+            posted = [self.group.recv([tensor], peer, tag) for peer, tensor in receives.items()]
+            return Work(*posted, *(self.group.send([tensor], peer, tag) for peer, tensor in sends.items()))
         calls = [(dist.irecv, *item) for item in receives.items()] + [(dist.isend, *item) for item in sends.items()]
         operations = [dist.P2POp(call, tensor, self.ranks[peer], self.group, tag) for call, peer, tensor in calls]
         return Work(*dist.batch_isend_irecv(operations)) if operations else Work()

@@ -153,7 +153,7 @@ class CollectiveExchange:
             return self._workspace.get(name, rows[owner].shape, segment.weights.dtype, where)
 
         # These buffers serve two of the three legs.
-        sends = {peer: segment.read_local(room((index % 2, "to", peer), peer), starts[peer]) for peer in owners}
+        sends = {peer: segment.view_local(starts[peer], room((index % 2, "to", peer), peer)) for peer in owners}
         receives = {peer: room((index % 2, "from", peer), own) for peer in self._others if is_owner}
         work = link.send_receive(sends, receives, 0)
         yield
@@ -182,11 +182,13 @@ class CollectiveExchange:
 
 def _add_up(gradients: list[Tensor], sync: Sync) -> Tensor:
     """Sum into the first, in order, and note their norm and drift."""
-    squares, total = [torch.dot(gradient, gradient) for gradient in gradients], gradients[0]
+    total, products = gradients[0], []
     for gradient in gradients[1:]:
+        products.append(torch.dot(total, gradient))
         total += gradient
-    total_square, *own_squares = torch.stack([torch.dot(total, total), *squares]).tolist()
+    total_square, *cross_terms = torch.stack([torch.dot(total, total), *products]).tolist()
     norm_squared = total_square / len(gradients) ** 2
     sync.norm_squared += norm_squared
-    sync.drift_squared += sum(own_squares) / len(gradients) - norm_squared
+    # The square of a sum is the sum of the squares and twice the cross terms. Going that way saves a pass.
+    sync.drift_squared += (total_square - 2 * sum(cross_terms)) / len(gradients) - norm_squared
     return total

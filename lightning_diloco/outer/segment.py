@@ -98,10 +98,13 @@ class Segment:
             if any(span.placed.name not in self.resting for span in self.spans(bucket.start, bucket.stop))
         ]
 
-    def is_finite(self) -> Tensor:
-        """Whether this rank's share of the local weights is, as a tensor on their device."""
-        extremes = [value for _, part in self.local_parts(0, len(self.weights)) for value in torch.aminmax(part)]
-        return torch.stack(extremes).isfinite().all() if extremes else torch.tensor(True)
+    def is_finite(self) -> bool:
+        """Whether this rank's share of the local weights is."""
+        parts = [part for _, part in self.local_parts(0, len(self.weights))]
+        # A sum is the fastest scan, but one that isn't finite may only have overflowed.
+        if not parts or torch.stack([part.sum() for part in parts]).isfinite().all():
+            return True
+        return all(part.isfinite().all() for part in parts)
 
     def stage(self) -> None:
         """Freeze the pseudo-gradient, so that training can go on during the exchange."""
@@ -139,6 +142,12 @@ class Segment:
         for span, part in self.local_parts(start, start + len(out)):
             out[span.in_range].copy_(part)
         return out
+
+    def view_local(self, start: int, room: Tensor) -> Tensor:
+        """Like `read_local(room, start)`, but with no copy where one parameter holds it all in that form."""
+        (_, part), *others = self.local_parts(start, start + len(room))
+        is_ready = not others and (part.dtype, part.device) == (room.dtype, room.device)
+        return part if is_ready else self.read_local(room, start)
 
     def write_local(self, share: Tensor) -> None:
         """Set the parameters, on every holder, from each holder's share."""

@@ -1,7 +1,9 @@
 """OuterLoop in a plain PyTorch loop, and the schedule under it."""
 
 import io
+import math
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -132,6 +134,29 @@ def test_error_feedback_on_both_legs_loses_at_most_a_level_in_all():
     first, second = run(small_values_beside_a_large_one, 2)
     assert torch.equal(first, second)
     assert first[0] == pytest.approx(100, abs=0.15) and first[1:128].tolist() == pytest.approx([1.5] * 127, abs=0.15)
+
+
+def sync_once(start, ends, dtype=torch.float32, **options):
+    """Six weights go from `start` to the rank's end, and then to the plain mean."""
+    rank = join_process_group()
+    model = nn.Linear(6, 1, bias=False, dtype=dtype)
+    nn.init.constant_(model.weight, start)
+    loop = OuterLoop(model, sync_every=1, outer_lr=1, outer_momentum=0, **options)
+    nn.init.constant_(model.weight, ends[rank])
+    (sync,) = loop._engine.step()
+    return model.weight.unique().tolist(), sync.diverged, sync.norm_squared, sync.drift_squared
+
+
+@pytest.mark.parametrize("compression", [None, "bf16"])
+def test_norm_and_drift_of_three_replicas(compression):
+    results = run(partial(sync_once, compression=compression), 3, 0, [1, 2, 6])
+    assert results == [([3], (), pytest.approx(6 * 3**2), pytest.approx(6 * (2**2 + 1**2 + 3**2) / 3))] * 3
+
+
+@pytest.mark.parametrize(("end", "mean", "diverged"), [(32768, 24576, ()), (-math.inf, 16384, (1,))])
+def test_weights_whose_sum_overflows_have_not_diverged(end, mean, diverged):
+    results = run(sync_once, 2, 16384, [16384, end], torch.float16)
+    assert [result[:2] for result in results] == [([mean], diverged)] * 2
 
 
 def wrap_in_ddp():
