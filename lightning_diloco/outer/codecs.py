@@ -10,6 +10,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from lightning_diloco.outer.memory import CACHE_BYTES
+
 
 class Codec:
     """No compression, and the base of the other codecs."""
@@ -64,15 +66,10 @@ class Blocks(Codec):
 
     def encode(self, values: Tensor, wire: Tensor, error: Tensor | None = None) -> None:
         integers, scales, blocks = self._parts(wire, values)
-        exact = blocks if error is None else error.add_(values).view_as(blocks)
-        limits = torch.finfo(values.dtype)
-        magnitudes = exact.abs() if error is None else torch.abs(exact, out=blocks)
-        # Slightly under the true scale, so that the largest float doesn't decode to infinity.
-        peaks = magnitudes.amax(dim=-1, keepdim=True).mul_((1 - 4 * limits.eps) / self.largest)
-        scales.copy_(peaks.clamp_(min=limits.tiny))
-        torch.div(exact, scales, out=blocks).round_()
-        if error is not None:
-            exact.addcmul_(blocks, scales, value=-1)
+        wholes = (blocks, scales) if error is None else (blocks, scales, error.view_as(blocks))
+        count = -(-2 * values.nbytes // CACHE_BYTES) if values.is_cpu else 1
+        for tile in zip(*(whole.chunk(count, dim=1) for whole in wholes), strict=True):
+            self._round(*tile)
         if self.bits == 4:
             # low + 16 * high fits a signed byte, and float arithmetic is vectorised where bit shifts are not.
             # A NaN stays in its block's scale, and must not reach the other block that shares the byte.
@@ -89,6 +86,18 @@ class Blocks(Codec):
         else:
             values.copy_(integers)
         blocks.mul_(scales)
+
+    def _round(self, blocks: Tensor, scales: Tensor, error: Tensor | None = None) -> None:
+        """Choose `scales`, and replace `blocks` by whole multiples of them."""
+        exact = blocks if error is None else error.add_(blocks)
+        limits = torch.finfo(blocks.dtype)
+        magnitudes = exact.abs() if error is None else torch.abs(exact, out=blocks)
+        # Slightly under the true scale, so that the largest float doesn't decode to infinity.
+        peaks = magnitudes.amax(dim=-1, keepdim=True).mul_((1 - 4 * limits.eps) / self.largest)
+        scales.copy_(peaks.clamp_(min=limits.tiny))
+        torch.div(exact, scales, out=blocks).round_()
+        if error is not None:
+            exact.addcmul_(blocks, scales, value=-1)
 
     def _parts(self, wire: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         split = values.shape[1] * self.bits // 8

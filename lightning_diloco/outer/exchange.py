@@ -10,7 +10,7 @@ from lightning_diloco.comm.groups import Groups
 from lightning_diloco.outer.buffers import Buffers, Values
 from lightning_diloco.outer.codecs import Codec
 from lightning_diloco.outer.header import Header, agreed_flags, meet
-from lightning_diloco.outer.memory import Workspace
+from lightning_diloco.outer.memory import CACHE_BYTES, Workspace
 from lightning_diloco.outer.optimizer import Rule
 from lightning_diloco.outer.segment import Bucket, Segment
 
@@ -162,11 +162,9 @@ class CollectiveExchange:
         is_carried = device.type == self._wire_device.type
         wires = [row if is_carried else room((index % _LEGS, "back", p), p) for p, row in enumerate(rows)]
         if is_owner:
-            gradients = {peer: weights.to(device) for peer, weights in receives.items()}
-            for weights in gradients.values():
-                torch.sub(rows[own], weights, out=weights)
-            segment.subtract_local(*bucket.owned, gradients.setdefault(own, room("own", own, device)))
-            total = _add_up([gradients[replica] for replica in members], sync)
+            spare = room("own", own, device)
+            brought = [spare if replica == own else receives[replica].to(device) for replica in members]
+            total = _add_up_weights(segment, bucket, brought, spare, sync)
             self._rule.descend(total, len(members), rows[own], bucket.state, sync.step)
             segment.write_share(starts[own], rows[own])
             wires[own].copy_(rows[own])
@@ -180,15 +178,34 @@ class CollectiveExchange:
             segment.write_share(starts[peer], rows[peer].copy_(wires[peer]))
 
 
+def _add_up_weights(segment: Segment, bucket: Bucket, rows: list[Tensor], spare: Tensor, sync: Sync) -> Tensor:
+    """Sum `G - x` over the owned range, using up `rows`. Each is a replica's `x`, but `spare` stands for this one's."""
+    if rows[0] is spare:  # swapping the first two changes no bit, and frees `spare` for reuse from tile to tile
+        rows = rows[1::-1] + rows[2:]
+    start, stop = bucket.owned
+    size = CACHE_BYTES // (4 * spare.itemsize) if spare.is_cpu and len(rows) > 1 else stop - start
+    for first in range(start, stop, size):
+        last = min(first + size, stop)
+        weights = segment.weights[first:last]
+        tiles = [spare[: last - first] if row is spare else row[first - start : last - start] for row in rows]
+        for row, tile in zip(rows, tiles, strict=True):
+            if row is spare:
+                segment.subtract_local(first, last, tile)
+            else:
+                torch.sub(weights, tile, out=tile)
+        _add_up(tiles, sync)
+    return rows[0]
+
+
 def _add_up(gradients: list[Tensor], sync: Sync) -> Tensor:
     """Sum into the first, in order, and note their norm and drift."""
-    total, products = gradients[0], []
+    total, cross_terms = gradients[0], 0.0
     for gradient in gradients[1:]:
-        products.append(torch.dot(total, gradient))
-        total += gradient
-    total_square, *cross_terms = torch.stack([torch.dot(total, total), *products]).tolist()
+        cross_terms += torch.dot(total, gradient).item()
+        total.add_(gradient)
+    total_square = torch.dot(total, total).item()
     norm_squared = total_square / len(gradients) ** 2
     sync.norm_squared += norm_squared
     # The square of a sum is the sum of the squares and twice the cross terms. Going that way saves a pass.
-    sync.drift_squared += (total_square - 2 * sum(cross_terms)) / len(gradients) - norm_squared
+    sync.drift_squared += (total_square - 2 * cross_terms) / len(gradients) - norm_squared
     return total

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 _HUGE_PAGE = 2 * 2**20
+# About a core's own cache. On a CPU, a chain of passes is faster over tiles whose operands fit in it together.
+CACHE_BYTES = 2**20
 
 
 def allocate(size: int, dtype: torch.dtype, device: torch.device, pin: bool) -> Tensor:

@@ -23,7 +23,7 @@ class Settings:
     momentum_warmup_steps: int = 1000
     outer_optimizer: OptimizerCallable | None = None
     outer_backend: str = "gloo"
-    outer_bucket_mb: float = 4
+    outer_bucket_mb: float = 8
     offload: bool = False
     compression: str | None = None
     fragments: int = 1

@@ -69,7 +69,7 @@ class DiLoCoStrategy(OuterStrategy):
         outer_optimizer: OptimizerCallable | None = None,
         ranks_per_replica: int | Literal["auto"] = "auto",
         outer_backend: Literal["gloo", "nccl"] = "gloo",
-        outer_bucket_mb: float = 4,
+        outer_bucket_mb: float = 8,
         offload: bool = False,
         compression: Literal["bf16", "int8", "int4"] | None = None,
         fragments: int = 1,

@@ -66,6 +66,14 @@ def test_error_feedback_delivers_what_is_too_small_for_one_round(name):
     assert error.abs().max() <= 0.51 / LEVELS[name]
 
 
+@pytest.mark.parametrize("name", LEVELS)
+def test_values_of_several_tiles_round_as_their_parts_do(name):
+    values, error = torch.randn(512 * 601, generator=torch.Generator().manual_seed(0)), torch.zeros(2, 256 * 601)
+    decoded = round_trip(name, values, error)
+    assert torch.equal(decoded, torch.cat([round_trip(name, part) for part in values.split(512)]))
+    torch.testing.assert_close(decoded + error.view(-1), values)
+
+
 @pytest.mark.parametrize(("name", "size"), [(None, 4096), ("bf16", 2048), ("int8", 1024 + 16), ("int4", 512 + 32)])
 def test_bytes_on_the_wire(name, size):
     assert CODECS[name]().size(1024, torch.float32) == size

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from lightning_diloco import OuterLoop
 from lightning_diloco.outer.schedule import assign_fragments, due_fragment
@@ -157,6 +158,27 @@ def test_norm_and_drift_of_three_replicas(compression):
 def test_weights_whose_sum_overflows_have_not_diverged(end, mean, diverged):
     results = run(sync_once, 2, 16384, [16384, end], torch.float16)
     assert [result[:2] for result in results] == [([mean], diverged)] * 2
+
+
+def sync_long_rows(diverged):
+    rank = join_process_group()
+    model = nn.Linear(1000, 501)
+    loop = OuterLoop(model, sync_every=1, outer_lr=1, outer_momentum=0)
+    start = parameters_to_vector(model.parameters()).detach()
+    ends = start + torch.randn(3, len(start), generator=torch.Generator().manual_seed(0))
+    ends[diverged, -1] = math.nan
+    vector_to_parameters(ends[rank].clone(), model.parameters())
+    (sync,) = loop._engine.step()
+    sound = (start - ends)[[replica for replica in range(3) if replica not in diverged]]
+    torch.testing.assert_close(parameters_to_vector(model.parameters()), start - sound.mean(0))
+    assert sync.norm_squared == pytest.approx(sound.mean(0).square().sum().item(), rel=1e-4)
+    assert sync.drift_squared == pytest.approx(sound.var(0, correction=0).sum().item(), rel=1e-4)
+    return sync.diverged
+
+
+@pytest.mark.parametrize("diverged", [[], [0], [0, 2]])
+def test_rows_of_several_tiles_give_the_plain_mean(diverged):
+    assert run(sync_long_rows, 3, diverged) == [tuple(diverged)] * 3
 
 
 def wrap_in_ddp():
