@@ -183,7 +183,8 @@ def _add_up_weights(segment: Segment, bucket: Bucket, rows: list[Tensor], spare:
     if rows[0] is spare:  # swapping the first two changes no bit, and frees `spare` for reuse from tile to tile
         rows = rows[1::-1] + rows[2:]
     start, stop = bucket.owned
-    size = CACHE_BYTES // (4 * spare.itemsize) if spare.is_cpu and len(rows) > 1 else stop - start
+    is_tiled = len(rows) > 1 and segment.is_cheap_to_tile(start, stop)
+    size = CACHE_BYTES // (4 * spare.itemsize) if is_tiled else stop - start
     for first in range(start, stop, size):
         last = min(first + size, stop)
         weights = segment.weights[first:last]

@@ -145,9 +145,17 @@ class Segment:
 
     def view_local(self, start: int, room: Tensor) -> Tensor:
         """Like `read_local(room, start)`, but with no copy where one parameter holds it all in that form."""
-        (_, part), *others = self.local_parts(start, start + len(room))
-        is_ready = not others and (part.dtype, part.device) == (room.dtype, room.device)
-        return part if is_ready else self.read_local(room, start)
+        stop = start + len(room)
+        first = next(self.spans(start, stop))
+        parameter = first.placed.parameter
+        if first.in_range.stop == len(room) and (parameter.dtype, parameter.device) == (room.dtype, room.device):
+            return self.local_parts(start, stop)[0][1]
+        return self.read_local(room, start)
+
+    def is_cheap_to_tile(self, start: int, stop: int) -> bool:
+        """Each read copies the whole of a strided parameter, and waits for the device of one that isn't on the host."""
+        parameters = (local(span.placed.parameter) for span in self.spans(start, stop))
+        return all(parameter.is_cpu and parameter.is_contiguous() for parameter in parameters)
 
     def write_local(self, share: Tensor) -> None:
         """Set the parameters, on every holder, from each holder's share."""

@@ -181,6 +181,23 @@ def test_rows_of_several_tiles_give_the_plain_mean(diverged):
     assert run(sync_long_rows, 3, diverged) == [tuple(diverged)] * 3
 
 
+def sync_a_strided_parameter():
+    rank = join_process_group()
+    model = nn.Conv2d(256, 256, 3, bias=False).to(memory_format=torch.channels_last)
+    loop = OuterLoop(model, sync_every=1, outer_lr=1, outer_momentum=0)
+    start = model.weight.detach().clone()
+    model.weight.data.mul_(1 + 2 * rank)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+        loop.step()
+    torch.testing.assert_close(model.weight.detach(), 2 * start)
+    return [event.input_shapes[0] for event in profile.events() if event.name == "aten::clone"].count([256, 256, 3, 3])
+
+
+def test_a_strided_parameter_is_not_copied_for_each_tile():
+    """Once each to check, send and subtract it, and twice for each of the two rows written."""
+    assert run(sync_a_strided_parameter, 2) == [7, 7]
+
+
 def wrap_in_ddp():
     join_process_group()
     model = nn.parallel.DistributedDataParallel(nn.Linear(1, 1))
