@@ -65,6 +65,14 @@ class Link:
         return host
 
 
+def keep_packets_in_order():
+    """For a rank whose bytes are counted: stay on one core, the same for all ranks.
+
+    A veth pair queues packets by core. TCP takes those that are overtaken for lost, and sends up to 6% more.
+    """
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+
+
 @contextmanager
 def isolated_host(address="127.0.0.1", interface="lo"):
     """A host with only loopback: its counter sees no one else's traffic, and what listens there is private."""

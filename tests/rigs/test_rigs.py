@@ -11,6 +11,7 @@ from botocore.config import Config
 from botocore.exceptions import ClientError, ConnectionClosedError
 
 from tests import ranks
+from tests.rigs.network import keep_packets_in_order
 from tests.rigs.proxy import DROP, DROP_REPLY
 from tests.rigs.tools import wait_until
 
@@ -53,6 +54,7 @@ def test_proxy_injects_each_fault(bucket, proxy):
 
 def _broadcast_over(link):
     link.enter()
+    keep_packets_in_order()
     ranks.join_process_group()
     dist.broadcast(torch.zeros(1_000_000), src=0)
     dist.barrier()

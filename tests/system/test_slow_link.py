@@ -13,6 +13,7 @@ from torchmetrics import MeanMetric
 
 from lightning_diloco import DiLoCoStrategy
 from tests import ranks
+from tests.rigs.network import keep_packets_in_order
 
 SYNC_EVERY, ROUNDS, WIDTH = 6, 3, 1500
 MODEL_BYTES = 4 * WIDTH * WIDTH
@@ -61,6 +62,7 @@ class LinkReader(L.Callback):
 
 def _fit(link, barrier, ranks_per_host, folder):
     link.enter()
+    keep_packets_in_order()
     reader = LinkReader(link, barrier)
     timed_save = ModelCheckpoint(folder, train_time_interval=timedelta(milliseconds=1))
     trainer = L.Trainer(
