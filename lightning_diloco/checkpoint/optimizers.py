@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_diloco.comm.buckets import even_share
-from lightning_diloco.comm.tensors import flat_views, local
+from lightning_diloco.comm.tensors import flat_views, local, parameters_of
 from lightning_diloco.replica.placement import LocalParameter, StateSlice
 
 # The dtype of each element-wise entry that was stored for a parameter, by key.
@@ -23,7 +23,7 @@ def _named(
 ) -> Iterator[tuple[int, str, LocalParameter | None]]:
     """Each parameter's index in the optimizer's `state_dict`, its name, and its place if it is the model's."""
     by_identity = {id(item.parameter): item for item in local_parameters}
-    for index, parameter in enumerate(p for group in optimizer.param_groups for p in group["params"]):
+    for index, parameter in enumerate(parameters_of(optimizer)):
         item = by_identity.get(id(parameter))
         yield index, item.name if item else f"#{index}", item
 

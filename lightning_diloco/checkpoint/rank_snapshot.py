@@ -99,6 +99,5 @@ def _as_written(part: StateSlice) -> StateSlice:
 def _stored(part: StateSlice, replica: int | None) -> tuple[StoredSlice, Tensor]:
     parameter, dtype = part.source.parameter, str(part.values.dtype).removeprefix("torch.")
     shape, box = tuple(parameter.shape), shard_bounds(parameter)
-    return StoredSlice(
-        part.kind, replica, part.source.name, dtype, shape, box, part.start, len(part.values)
-    ), part.values
+    piece = StoredSlice(part.kind, replica, part.source.name, dtype, shape, box, part.start, len(part.values))
+    return piece, part.values

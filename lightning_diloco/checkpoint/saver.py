@@ -1,5 +1,6 @@
 """Takes a snapshot of a run and sees it committed."""
 
+import os
 import sys
 import time
 import uuid
@@ -57,7 +58,7 @@ class SaveFolder(NamedTuple):
 
 
 class Saver:
-    """One save is in flight at a time. Every method but `folder`, `flags` and `abandon` is collective."""
+    """One save is in flight at a time. Only `folder`, `following_link`, `flags` and `abandon` are not collective."""
 
     def __init__(self, world: Context, timeout: timedelta) -> None:
         self._world, self.policy = world, RetryPolicy(timeout.total_seconds(), outlasts_outages=True)
@@ -131,6 +132,12 @@ class Saver:
         above = [each.catalog.folder for root, each in self._folders.items() if _lies_in(folder, root)]
         known = next((each.storage_options for each in above if each.storage_options), None)
         return Folder(folder.root, storage_options or known, self.policy), name
+
+    def following_link(self, url: str) -> tuple[Folder, str]:
+        """Like `folder`. A save's side folder lies beside its file, and not beside a link to that."""
+        folder, name = self.folder(url)
+        is_link = folder.is_local and os.path.islink(folder.url(name))
+        return self.folder(os.path.realpath(folder.url(name))) if is_link else (folder, name)
 
     @contextmanager
     def serving(self, request: SaveRequest) -> Iterator[None]:

@@ -16,7 +16,7 @@ from lightning_diloco.checkpoint.search import Candidate
 from lightning_diloco.checkpoint.stored_weights import StoredWeights, read_main
 from lightning_diloco.comm.context import Context
 from lightning_diloco.comm.groups import Groups
-from lightning_diloco.comm.tensors import local
+from lightning_diloco.comm.tensors import local, parameters_of
 from lightning_diloco.comm.topology import Position, Topology
 from lightning_diloco.comm.world import warn_on_first_rank
 from lightning_diloco.names import Spelling, listed
@@ -232,7 +232,7 @@ class SaveSource(CheckpointSource):
             return {piece.kind.removeprefix(prefix): getattr(torch, piece.dtype) for piece in pieces if piece}
 
         by_name = Spelling(item.name for item in replica.parameters).keys_of(saved["by_name"])
-        stepped = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+        stepped = set(parameters_of(optimizer))
         idle = (item for item in replica.parameters if item.parameter not in stepped)
         if lost := [item.name for item in idle if item.name in by_name or stored(item)]:
             self.losses.append(f"the inner optimizer's state of {listed(lost)}, which it no longer steps")

@@ -11,7 +11,7 @@ from lightning_diloco.checkpoint import pickles
 from lightning_diloco.checkpoint.catalog import KEY, Catalog, DamagedError, SaveManifest, check_version
 from lightning_diloco.checkpoint.rank_files import RankFiles, ShardBounds, read_whole, shard_bounds
 from lightning_diloco.comm.tensors import flat_views, local_reals
-from lightning_diloco.comm.topology import Position, Topology
+from lightning_diloco.comm.topology import Topology
 from lightning_diloco.names import Spelling
 from lightning_diloco.replica.placement import LocalParameter, live_state
 from lightning_diloco.storage.folder import Folder, split_url
@@ -39,8 +39,7 @@ class StoredWeights:
         self._sharded: dict[str, tuple[str, str]] = {}
         self.keys = list(whole)
         if parts is not None and manifest is not None and not whole:
-            topology = Topology(**manifest.topology)
-            leaders = [topology.rank(Position(0, stage, 0, 0)) for stage in range(topology.stages)]
+            leaders = Topology(**manifest.topology).stage_leaders
             entries = {key: entry for rank in leaders for key, entry in parts.values(rank).get("shards", {}).items()}
             self._sharded = {key: entry for key, entry in entries.items() if entry[0]}
             self._whole = {key: value for key, (name, value) in entries.items() if not name}

@@ -10,6 +10,7 @@ from torch.distributed import get_process_group_ranks
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+from torch.optim import Optimizer
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -52,6 +53,16 @@ def local_offset(tensor: Tensor) -> tuple[int, ...]:
     if isinstance(tensor, DTensor):
         return tuple(compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1])
     return (0,) * tensor.dim()
+
+
+def local_region(tensor: Tensor) -> tuple[slice, ...]:
+    """The index that takes `local(tensor)` from the whole tensor."""
+    sides = zip(local_offset(tensor), local(tensor).shape, strict=True)
+    return tuple(slice(start, start + size) for start, size in sides)
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def as_bytes(tensor: Tensor) -> memoryview:

@@ -61,6 +61,11 @@ class Topology:
         replica, stage, data, tensor = position
         return ((replica * self.stages + stage) * self.data_size + data) * self.tensor_size + tensor
 
+    @property
+    def stage_leaders(self) -> list[int]:
+        """The first rank of each stage of the first replica."""
+        return [self.rank(Position(0, stage, 0, 0)) for stage in range(self.stages)]
+
     def data_shard(self, rank: int) -> tuple[int, int]:
         """(index, count) of the data that `rank` reads. Ranks of one pipeline or tensor group read the same."""
         position = self.position(rank)

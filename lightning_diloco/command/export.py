@@ -14,7 +14,7 @@ from lightning_diloco.checkpoint.catalog import UNREADABLE, Catalog
 from lightning_diloco.checkpoint.rank_files import RankFiles
 from lightning_diloco.checkpoint.search import Candidate
 from lightning_diloco.checkpoint.stored_weights import is_hyperparameter_key, read_with_weights
-from lightning_diloco.comm.topology import Position, Topology
+from lightning_diloco.comm.topology import Topology
 from lightning_diloco.command.inspection import ANY_RUN, find, find_run, weights_in
 from lightning_diloco.command.resumable import as_ordinary
 from lightning_diloco.command.sizes import in_words
@@ -108,8 +108,7 @@ def _trained(weights: Mapping[str, Any], save: Candidate | None, url: str) -> Ma
             "them with --strip-prefix."
         )
     parts, topology = opened
-    leaders = [topology.rank(Position(0, stage, 0, 0)) for stage in range(topology.stages)]
-    names = {name for rank in leaders for name in parts.values(rank)["outer"]["by_name"]["tracked"]}
+    names = {name for rank in topology.stage_leaders for name in parts.values(rank)["outer"]["by_name"]["tracked"]}
     spelling = Spelling(weights)
     if missing := [name for name in names if name not in spelling]:
         raise ValueError(

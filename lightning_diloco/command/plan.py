@@ -10,9 +10,9 @@ from typing import Any
 from lightning_diloco.comm.topology import check_count
 from lightning_diloco.command.quantities import not_negative, parameter_count, positive, whole
 from lightning_diloco.command.sizes import in_words
+from lightning_diloco.exchange.prediction import GOOD_SHARE, Job
 from lightning_diloco.outer.codecs import CODECS
-from lightning_diloco.outer.prediction import GOOD_SHARE, Job, as_arguments
-from lightning_diloco.outer.settings import TUNABLE, Settings
+from lightning_diloco.outer.settings import TUNABLE, Settings, as_arguments
 
 SUMMARY = "Predict speed, traffic and memory under DDP and DiLoCo, and choose settings."
 # A schedule is played through sync by sync.

@@ -71,9 +71,6 @@ class CollectiveExchange:
         self.weights.rebase(names)
         return True
 
-    def prepare_save(self) -> None:
-        """The state lives in the buckets."""
-
     def check_can_rewind(self) -> None:
         """The run is whatever its ranks load."""
 

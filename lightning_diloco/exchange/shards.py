@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_diloco.comm.groups import Groups
-from lightning_diloco.comm.tensors import is_dtensor, local, local_offset
+from lightning_diloco.comm.tensors import is_dtensor, local, local_region
 from lightning_diloco.outer.merge import Merge
 from lightning_diloco.replica.placement import LocalParameter
 
@@ -18,7 +18,7 @@ class ShardedMatrices:
         """Collective over the replica."""
         self._link, self._merge, self._device = groups.replica_link, merge, device
         own = {
-            item.name: (item.holders.rank, _region(item.parameter))
+            item.name: (item.holders.rank, local_region(item.parameter))
             for item in parameters
             if is_dtensor(item.parameter) and merge.transforms(item.parameter.shape) and local(item.parameter).numel()
         }
@@ -50,9 +50,3 @@ class ShardedMatrices:
         whole = self._merge.transform(whole.view(rows, -1)).reshape(whole.shape)
         link.send_receive({rank: values.copy_(whole[regions[rank]]) for rank, values in others.items()}, {}).wait()
         mean.copy_(whole[regions[link.rank]].reshape(-1))
-
-
-def _region(tensor: Tensor) -> tuple[slice, ...]:
-    return tuple(
-        slice(start, start + size) for start, size in zip(local_offset(tensor), local(tensor).shape, strict=True)
-    )

@@ -7,12 +7,12 @@ from typing import Any, TypeVar, cast
 
 from lightning_diloco.comm.groups import Groups, gather_or_raise
 from lightning_diloco.exchange.link_probe import largest, measure_link
+from lightning_diloco.exchange.prediction import GOOD_SHARE, Job
 from lightning_diloco.exchange.store.options import StoreExchange
 from lightning_diloco.exchange.store.site_tuning import SiteTuning
 from lightning_diloco.outer.global_weights import GlobalWeights
-from lightning_diloco.outer.prediction import GOOD_SHARE, Job, as_arguments
 from lightning_diloco.outer.protocol import Exchange
-from lightning_diloco.outer.settings import TUNABLE, Settings
+from lightning_diloco.outer.settings import TUNABLE, Settings, as_arguments
 
 T = TypeVar("T")
 log = logging.getLogger("lightning_diloco")

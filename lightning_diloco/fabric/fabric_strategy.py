@@ -1,6 +1,5 @@
 """The strategy that Fabric's users name. It passes Fabric's calls on to a `FabricRun` and to `States`."""
 
-import inspect
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -13,7 +12,6 @@ from lightning.fabric.plugins import TorchCheckpointIO
 from lightning.fabric.strategies import STRATEGY_REGISTRY, DDPStrategy
 from lightning.fabric.utilities import rank_zero_warn
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 from typing_extensions import override
@@ -28,6 +26,7 @@ from lightning_diloco.fabric.wrapper import ReplicaModule, unwrapped
 from lightning_diloco.outer.launch import join_ranks
 from lightning_diloco.outer.settings import Settings
 from lightning_diloco.patching import replaced
+from lightning_diloco.replica.ddp import unknown_options
 from lightning_diloco.replica.layout import Layout
 from lightning_diloco.replica.zero1 import ZeRO1
 
@@ -67,8 +66,7 @@ class DiLoCoFabricStrategy(OpenFabricStrategy):
         self.settings = Settings.from_options(
             **{name: options.pop(name) for name in Settings.option_names() & {*options}}
         )
-        known = {name for cls in (DDPStrategy, DistributedDataParallel) for name in inspect.signature(cls).parameters}
-        if unknown := sorted(options.keys() - (known - _NOT_FOR_DDP)):
+        if unknown := sorted(unknown_options(options, DDPStrategy) | (_NOT_FOR_DDP & options.keys())):
             raise TypeError(f"DiLoCoFabricStrategy has no option {', '.join(unknown)}. Check the spelling.")
         check_exchange(exchange)
         site = (exchange.replica, exchange.replicas) if exchange else None

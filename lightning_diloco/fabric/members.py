@@ -6,11 +6,8 @@ from collections.abc import Iterable
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_diloco.comm.tensors import parameters_of
 from lightning_diloco.fabric.wrapper import ReplicaModule
-
-
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def overlap(first: Iterable[Tensor], second: Iterable[Tensor]) -> bool:
@@ -40,7 +37,7 @@ class Members:
 
     def has_changed(self, optimizer: Optimizer) -> bool:
         """True at its first step, and after it has got a new group. Then warns of tensors outside the models."""
-        size = sum(len(group["params"]) for group in optimizer.param_groups)
+        size = len(parameters_of(optimizer))
         if self._sizes.get(optimizer) == size:
             return False
         if optimizer not in self.optimizers:

@@ -15,11 +15,12 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_diloco.comm.groups import Groups, gather_or_raise
+from lightning_diloco.comm.tensors import parameters_of
 from lightning_diloco.exchange.connect import connect
 from lightning_diloco.exchange.store import StoreExchange
 from lightning_diloco.fabric.compat import write_counts
 from lightning_diloco.fabric.meetings import ON_UNEVEN, explaining_mismatch, meet_in_replica
-from lightning_diloco.fabric.members import Members, parameters_of
+from lightning_diloco.fabric.members import Members
 from lightning_diloco.fabric.step_count import StepCount
 from lightning_diloco.fabric.unfinished import watch_exit
 from lightning_diloco.outer.frozen import OptimizedParameters

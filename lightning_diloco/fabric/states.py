@@ -1,6 +1,5 @@
 """`fabric.save` and `fabric.load`, in the format of the Trainer's checkpoints. See docs/fabric.md."""
 
-import os
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from copy import deepcopy
@@ -142,9 +141,7 @@ class States:
 
     def load(self, url: str, state: dict[str, Any] | None, trusted: bool, apply: Apply) -> dict[str, Any]:
         self._run.meet("`fabric.load`")
-        folder, name = self._saver.folder(url)
-        if folder.is_local and os.path.islink(folder.url(name)):
-            folder, name = self._saver.folder(os.path.realpath(folder.url(name)))
+        folder, name = self._saver.following_link(url)
         found = on_first_rank(self._world, partial(search.starting_at, folder, name), f"look for {url}")
         # Weights alone need no side folder, and must be the ones that were asked for.
         may_resume = found[0].side is not None and any(isinstance(its, Optimizer) for its in (state or {}).values())

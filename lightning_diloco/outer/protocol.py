@@ -140,9 +140,6 @@ class Exchange(Protocol):
     def rebase(self, names: Collection[str]) -> bool:
         """Take what all the job's ranks have written to these parameters for `G`, if the run allows it."""
 
-    def prepare_save(self) -> None:
-        """Bring the outer optimizer's state into the weights' buckets."""
-
     def check_can_rewind(self) -> None:
         """Raise unless a replica that has joined may replace its outer state."""
 

@@ -20,6 +20,7 @@ from lightning_diloco.outer.step import (
     OptimizerState,
     OuterOptimizer,
     descend,
+    is_elementwise,
     pseudo_gradient,
     squared_difference,
     sum_and_greatest,
@@ -183,7 +184,7 @@ class Segment:
         start, stop = bucket.owned
         frozen = [span.in_range for span in self.ranges(start, stop) if span.source.name in self.frozen_names]
         # A frozen parameter's momentum stays as it is, like that of a bucket in which nothing moves.
-        tensors = [value for value in bucket.state.values() if isinstance(value, Tensor) and value.dim()]
+        tensors = [value for value in bucket.state.values() if is_elementwise(value)]
         before = [(tensor[where], tensor[where].clone()) for tensor in tensors for where in frozen]
         optimizer.update(gradient, self.weights[start:stop], bucket.state, step)
         for view, values in before:

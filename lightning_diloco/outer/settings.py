@@ -125,3 +125,7 @@ class Settings:
     def _require(self, name: str, holds: bool, requirement: str) -> None:
         if not holds:
             raise ValueError(f"`{name}` must be {requirement}, but is {getattr(self, name)!r}.")
+
+
+def as_arguments(options: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}={value!r}" for name, value in options.items()).replace("'", '"')

@@ -13,11 +13,11 @@ from lightning_diloco.comm.groups import gather_or_raise
 from lightning_diloco.comm.world import warn_on_first_rank
 from lightning_diloco.names import Spelling, listed
 from lightning_diloco.outer.loop import Loop
-from lightning_diloco.outer.prediction import as_arguments
 from lightning_diloco.outer.protocol import Completed, Outcome, Sync
 from lightning_diloco.outer.schedule import Schedule, Slot
 from lightning_diloco.outer.segment import Bucket, Segment
-from lightning_diloco.outer.step import descend
+from lightning_diloco.outer.settings import as_arguments
+from lightning_diloco.outer.step import descend, is_elementwise
 from lightning_diloco.replica.placement import LocalParameter, StateSlice
 
 log = logging.getLogger("lightning_diloco")
@@ -39,7 +39,6 @@ def export(loop: Loop, once: bool) -> tuple[dict[str, Any], list[StateSlice]]:
     With `once`, each rank gives only its own part of what all replicas hold alike.
     """
     weights, in_flight = loop.weights, loop.settle()
-    loop.exchange.prepare_save()
     pending = {slot.fragment for slot, _ in in_flight}
     weights.buffers.notice_changes()
     local_shares, local_buffers = loop.swap.set_aside or ({}, weights.buffers.read_local())
@@ -61,7 +60,7 @@ def export(loop: Loop, once: bool) -> tuple[dict[str, Any], list[StateSlice]]:
                 for kind, position, error in _errors(bucket):
                     slices += _slices(kind, segment, position, error)
                 for key, value in bucket.state.items():
-                    if isinstance(value, Tensor) and value.dim():
+                    if is_elementwise(value):
                         slices += _slices(f"outer/{key}", segment, bucket.owned[0], value)
                     else:
                         for span in segment.ranges(*bucket.owned):

@@ -17,6 +17,11 @@ from lightning_diloco.outer.memory import allocate
 OptimizerState = dict[str, Any]
 
 
+def is_elementwise(entry: object) -> bool:
+    """Whether an entry of an optimizer's state has a value for each weight, unlike a count of steps."""
+    return isinstance(entry, Tensor) and entry.dim() > 0
+
+
 def pseudo_gradient(global_weights: Tensor, local_weights: Tensor, out: Tensor) -> Tensor:
     return torch.sub(global_weights, local_weights, out=out)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_diloco.comm.tensors import local
+from lightning_diloco.comm.tensors import local, parameters_of
 
 # The steps of a trial before and after its weights are replaced. Lookahead, for one, acts at every fifth or sixth.
 _STEPS_BEFORE, _STEPS_AFTER = 3, 16
@@ -31,7 +31,7 @@ def check_optimizers(optimizers: Sequence[Optimizer], model: nn.Module, former: 
 
 def _check_no_master_copies(optimizers: Sequence[Optimizer], model: nn.Module, former: Iterable[Tensor]) -> None:
     own = {*model.parameters(), *former}
-    stepped = {p: optimizer for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
+    stepped = {p: optimizer for optimizer in optimizers for p in parameters_of(optimizer)}
     idle = [(name, p) for name, p in model.named_parameters() if p.requires_grad and p not in stepped]
     for tensor in (tensor for tensor in stepped if tensor not in own):
         for name in (name for name, parameter in idle if parameter.shape == tensor.shape):
@@ -58,7 +58,7 @@ def _remembers_weights(optimizer: Optimizer) -> bool:
 
 
 def _trial(optimizer: Any) -> list[Tensor]:
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    parameters = parameters_of(optimizer)
     for group in optimizer.param_groups:
         # So small that the steps themselves count for nothing, and above the 0 at which a warm-up starts.
         group["lr"] = torch.full_like(group["lr"], 1e-4) if isinstance(group.get("lr"), Tensor) else 1e-4

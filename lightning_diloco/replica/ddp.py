@@ -1,12 +1,18 @@
 """What a replica needs of torch's DistributedDataParallel beyond averaging."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from inspect import signature
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_diloco.comm.context import Context
 from lightning_diloco.patching import replaced
+
+
+def unknown_options(given: Iterable[str], ddp_strategy: type) -> set[str]:
+    """A replica of one rank builds no wrapper, which is what would otherwise notice a typo."""
+    return set(given).difference(*(signature(taker).parameters for taker in (ddp_strategy, DistributedDataParallel)))
 
 
 class DdpCoverage:

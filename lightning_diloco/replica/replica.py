@@ -10,7 +10,7 @@ from torch.optim import LBFGS, Optimizer
 
 from lightning_diloco.comm.context import Context
 from lightning_diloco.comm.groups import Groups, gather_or_raise
-from lightning_diloco.comm.tensors import fsdp_modules, gather_around, is_dtensor, local, reshard
+from lightning_diloco.comm.tensors import fsdp_modules, gather_around, is_dtensor, local, parameters_of, reshard
 from lightning_diloco.replica import gradients
 from lightning_diloco.replica.agreement import describe_model, require_same
 from lightning_diloco.replica.layout import SHARDED, Layout
@@ -174,9 +174,8 @@ class Replica:
         if step:
             step.before_next_step.append(clip_shards)
         else:
-            parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
             with torch.no_grad():
-                clip_shards({p: local(p.grad) for p in parameters if p.grad is not None})
+                clip_shards({p: local(p.grad) for p in parameters_of(optimizer) if p.grad is not None})
 
     def _find_common_buffers(self, ties: Sequence[Tie], over_data: bool) -> list[tuple[Context, str, str]]:
         """Buffers follow the first data rank, as under DDP, and the first of the stages that share them."""

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from lightning_diloco.comm.buckets import check_cap
 from lightning_diloco.comm.context import Context
 from lightning_diloco.comm.shard_plan import ShardPlan
-from lightning_diloco.comm.tensors import is_dtensor, local
+from lightning_diloco.comm.tensors import is_dtensor, local, parameters_of
 from lightning_diloco.replica.gradients import with_gradients
 
 _ELEMENT_WISE = (
@@ -80,7 +80,7 @@ class ShardedStep:
 
     def _adopt_parameters(self) -> list[Tensor]:
         """List the optimizer's parameters, and share out the new ones, by their shapes alone."""
-        parameters = [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
+        parameters = parameters_of(self._optimizer)
         if list(map(id, parameters)) == list(map(id, self._sizes)):  # hashing tensors is slow
             return parameters
         count = self._data.size

@@ -159,11 +159,9 @@ class Fit:
         if source:
             source.load_outer_state(loop)
         self.has_loop, self._steps = True, loop.steps
-        self._lockstep, self._hook_weights = (
-            Lockstep(trainer, loop),
-            HookWeights(loop, source.progress.get("rewrites", 0) if source else 0),
-        )
-        self._scores = Scores(trainer, self._version, source.progress.get("scores", {}) if source else {})
+        saved = source.progress if source else {}
+        self._lockstep, self._hook_weights = Lockstep(trainer, loop), HookWeights(loop, saved.get("rewrites", 0))
+        self._scores = Scores(trainer, self._version, saved.get("scores", {}))
         return loop
 
     def _driver(self) -> Driver:

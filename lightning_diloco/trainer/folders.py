@@ -86,9 +86,7 @@ class Folders:
                 return saves
         if path is None:
             return []
-        folder, name = self._saver.folder(path.rstrip("/") or path)
-        if folder.is_local and os.path.islink(folder.url(name)):
-            folder, name = self._saver.folder(os.path.realpath(folder.url(name)))
+        folder, name = self._saver.following_link(path.rstrip("/") or path)
         folder = next((known for known in folders if known.root == folder.root), folder)
         candidates = search.starting_at(folder, name)
         if self._fitting or candidates[0].side is None:

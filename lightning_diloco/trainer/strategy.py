@@ -1,6 +1,5 @@
 """The strategy that users name. It passes Lightning's hooks on to a `Replica`, a `Fit` and a `Saver`."""
 
-import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -32,6 +31,7 @@ from lightning_diloco.outer.loop import Loop
 from lightning_diloco.outer.settings import OptimizerCallable, Settings
 from lightning_diloco.patching import do_nothing, replaced
 from lightning_diloco.replica.agreement import require_same
+from lightning_diloco.replica.ddp import unknown_options
 from lightning_diloco.replica.layout import Layout
 from lightning_diloco.replica.pipeline.microbatches import Batch
 from lightning_diloco.replica.pipeline.runner import LossFunction, Pipeline, run_unsplit
@@ -148,9 +148,7 @@ class StrategyMixin(OpenDDPStrategy):
             site=(exchange.replica, exchange.replicas) if exchange else None,
         )
         check_timeout(timeout)
-        # A replica of one rank builds no DDP wrapper, which is what would otherwise notice a typo.
-        known = {name for cls in (DDPStrategy, DistributedDataParallel) for name in inspect.signature(cls).parameters}
-        if unknown := sorted(kwargs.keys() - known):
+        if unknown := sorted(unknown_options(kwargs, DDPStrategy)):
             raise TypeError(f"DiLoCoStrategy has no option {', '.join(unknown)}. Check the spelling.")
         super().__init__(timeout=timeout, **kwargs)
         self.zero1, self.tensor_parallel_size, self.pipeline = zero1, tensor_parallel_size, pipeline

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_diloco.comm.groups import Groups
-from lightning_diloco.comm.tensors import is_dtensor, local, local_offset, local_reals, reshard, same_bits
+from lightning_diloco.comm.tensors import is_dtensor, local, local_offset, local_reals, local_region, reshard, same_bits
 from lightning_diloco.exchange.store import payloads
 from lightning_diloco.exchange.store.routing import Extent
 from lightning_diloco.exchange.store.run_state import Piece, RunState
@@ -129,7 +129,8 @@ class Holdings:
             own = {name: own[name] for name in own.keys() & buffers.sharded_over_data()}
         named = set().union(*replica.gather_objects({name for name in own if is_dtensor(live.get(name))}))
         own = own | {name: local(live[name]).cpu() for name in named - own.keys() if name in live}
-        parts = {name: (_region(live[name]) if name in named else None, value) for name, value in own.items()}
+        places = {name: (tuple(live[name].shape), local_region(live[name])) for name in named & own.keys()}
+        parts = {name: (places.get(name), value) for name, value in own.items()}
         whole: NamedTensors = {}
         for its in reversed(replica.gather_objects(parts)):
             for name, (region, value) in its.items() if replica.rank == 0 else ():
@@ -145,7 +146,7 @@ class Holdings:
         buffers, found = self._weights.buffers, {}
         for name, tensor in self._live().items():
             if (value := whole.get(self._run_name.get(name, name))) is not None:
-                value = value[_region(tensor)[1]].clone() if is_dtensor(tensor) else value
+                value = value[local_region(tensor)].clone() if is_dtensor(tensor) else value
                 if name not in buffers.kept or not same_bits(buffers.kept[name], value):
                     found[name] = value
         return found
@@ -159,9 +160,3 @@ class Holdings:
 def _sent_error(piece: Piece) -> Tensor:
     assert piece.bucket.sent_error is not None
     return piece.bucket.sent_error.view(-1)[piece.in_bucket]
-
-
-def _region(tensor: Tensor) -> tuple[tuple[int, ...], tuple[slice, ...]]:
-    """The whole shape, and where this rank's part lies in it."""
-    sides = zip(local_offset(tensor), local(tensor).shape, strict=True)
-    return tuple(tensor.shape), tuple(slice(start, start + size) for start, size in sides)

@@ -23,6 +23,10 @@ class UnusableError(OSError):
     """A file is missing or damaged, or doesn't fit the state that it was to be applied to."""
 
 
+class MissingError(UnusableError):
+    """A slice is not there, or not yet."""
+
+
 def sha256_checksum(data: bytes) -> str:
     return f"{len(data)}:{hashlib.sha256(data).hexdigest()[:32]}"
 

@@ -12,7 +12,15 @@ from typing import Any, Protocol, TypeVar
 
 from lightning_diloco.exchange.store import records
 from lightning_diloco.exchange.store.clock import Clock, pauses
-from lightning_diloco.exchange.store.records import Head, R, RunRecord, Snapshot, SyncManifest, UnusableError
+from lightning_diloco.exchange.store.records import (
+    Head,
+    MissingError,
+    R,
+    RunRecord,
+    Snapshot,
+    SyncManifest,
+    UnusableError,
+)
 from lightning_diloco.storage.folder import Chunk
 
 T = TypeVar("T")
@@ -130,8 +138,10 @@ class RunFiles:
 
     def read_slice(self, name: str) -> memoryview:
         data = self.read(name)
-        if data is None or data[-4:] != _seal(name, memoryview(data)[:-4]):
-            raise UnusableError(f"{name} is {'missing' if data is None else 'damaged'}")
+        if data is None:
+            raise MissingError(f"{name} is missing")
+        if data[-4:] != _seal(name, memoryview(data)[:-4]):
+            raise UnusableError(f"{name} is damaged")
         self._count("down", name, data)
         return memoryview(data)[:-4]
 

@@ -21,7 +21,7 @@ from lightning_diloco.names import listed
 from lightning_diloco.outer.buffers import NamedTensors
 from lightning_diloco.outer.codecs import CODECS
 from lightning_diloco.outer.segment import Bucket, Segment
-from lightning_diloco.outer.step import Nesterov, OptimizerState, OuterOptimizer, descend
+from lightning_diloco.outer.step import Nesterov, OptimizerState, OuterOptimizer, descend, is_elementwise
 
 # The key of `G`, beside those of the outer optimizer's tensors.
 GLOBAL = ""
@@ -39,7 +39,7 @@ class Piece(NamedTuple):
 
     def tensors(self) -> dict[str, Tensor]:
         state = self.bucket.state.items()
-        return {GLOBAL: self.weights} | {key: value[self.in_bucket] for key, value in state if _is_elementwise(value)}
+        return {GLOBAL: self.weights} | {key: value[self.in_bucket] for key, value in state if is_elementwise(value)}
 
     def tensor(self, key: str) -> Tensor:
         if key != GLOBAL and key not in self.bucket.state:
@@ -94,7 +94,7 @@ class RunState:
         self.refresh()
         self.buffers, self._frozen, self._digests, self._buffers_digest = buffers, frozen, {}, ""
         self._scalars = {
-            piece.extent.name: {key: value for key, value in piece.bucket.state.items() if not _is_elementwise(value)}
+            piece.extent.name: {key: value for key, value in piece.bucket.state.items() if not is_elementwise(value)}
             for piece in self.pieces
             if piece.bucket.state
         }
@@ -256,7 +256,7 @@ class RunState:
         state = views | deepcopy(self._scalars[name]) if name in self._scalars else {}
         optimizer.update(update := mean.to(weights.device), weights, state, step)
         descend(weights, update)
-        scalars[name] = {key: value for key, value in state.items() if not _is_elementwise(value)}
+        scalars[name] = {key: value for key, value in state.items() if not is_elementwise(value)}
         for key in state.keys() - scalars[name].keys():
             if state[key] is not views.get(key):
                 piece.tensor(key)[where].copy_(state[key])
@@ -292,10 +292,6 @@ class WholeTensors:
             weights.copy_((torch.view_as_real(given) if given.is_complex() else given).reshape(-1))
         bucket = Bucket(0, size, size, (0, size), {})
         return Piece(Extent(name, (0,) * len(shape), shape, 0, size), weights, bucket, slice(0, size))
-
-
-def _is_elementwise(value: object) -> bool:
-    return isinstance(value, Tensor) and value.dim() > 0
 
 
 def _momentum_kind(plan: RunPlan) -> tuple[str, str]:

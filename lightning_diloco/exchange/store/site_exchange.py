@@ -173,9 +173,6 @@ class SiteExchange:
         """`G` is the run's, and no site's to write."""
         return False
 
-    def prepare_save(self) -> None:
-        """The state lives in the buckets."""
-
     def check_can_rewind(self) -> None:
         raise ValueError("With `exchange` the store holds the outer state. Restore only the inner optimizer's.")
 

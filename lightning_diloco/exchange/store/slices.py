@@ -113,9 +113,13 @@ class RunModel:
         return filled
 
 
-def _slice_size(total: int, cap_mb: float, mergers: int) -> int:
+def slice_count(total: int, cap_mb: float, mergers: int) -> int:
     cap = max(1, int(cap_mb * MB) // 4)
     count = max(1, min(max(-(-total // cap), min(_USUAL, total // _SMALL)), _MOST))
     if total // mergers >= _SMALLEST:
         count += -count % mergers
-    return max(1, -(-total // (count * _MULTIPLE))) * _MULTIPLE
+    return count
+
+
+def _slice_size(total: int, cap_mb: float, mergers: int) -> int:
+    return max(1, -(-total // (slice_count(total, cap_mb, mergers) * _MULTIPLE))) * _MULTIPLE

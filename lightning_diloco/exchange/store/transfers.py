@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 from lightning_diloco.comm.buckets import MB
 from lightning_diloco.exchange.store import records
 from lightning_diloco.exchange.store.clock import REQUESTS_AT_ONCE, pauses
-from lightning_diloco.exchange.store.records import Marker, SyncManifest, UnusableError
+from lightning_diloco.exchange.store.records import Marker, MissingError, SyncManifest, UnusableError
 from lightning_diloco.exchange.store.run_files import RunFiles
 from lightning_diloco.exchange.store.spool import DiskSpool, Spool
 from lightning_diloco.storage.folder import Chunk
@@ -171,7 +171,8 @@ class SliceTransfers:
             try:
                 spool.put(number, self._files.read_slice(name))
                 break
-            except UnusableError as error:
-                if str(error).endswith("missing"):
-                    break
+            except MissingError:
+                break
+            except UnusableError:
+                continue
         return attempt

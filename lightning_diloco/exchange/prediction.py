@@ -1,6 +1,6 @@
 """Predicts what a link costs, for replicas of equal speed, and chooses the mildest options that hide it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from lightning_diloco.exchange.store.slices import slice_count
 from lightning_diloco.outer.codecs import CODECS
 from lightning_diloco.outer.settings import Settings
 
@@ -54,7 +55,7 @@ class Job:
         if not self.through_store:
             return self.sent_bytes(compression) / self.bytes_a_second
         moved = self.sent_bytes(compression) + (2 - 1 / self.replicas) * self.payload(compression)
-        slices = max(self.parameters / 2**21, min(64, self.parameters / 2**18))
+        slices = slice_count(self.parameters, Settings.outer_bucket_mb, self.replicas)
         return moved / self.bytes_a_second + slices * _REQUESTS_A_SLICE * self.round_trip_seconds
 
     @property
@@ -120,7 +121,3 @@ def _candidates(settings: Settings) -> Iterator[Settings]:
             chosen = {"sync_every": sync_every, "overlap_steps": overlap, "compression": compression}
             with suppress(ValueError):  # they don't go with what the user has set
                 yield settings.tuned(chosen | {"fragments": fragments})
-
-
-def as_arguments(options: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name}={value!r}" for name, value in options.items()).replace("'", '"')
