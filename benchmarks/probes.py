@@ -49,6 +49,7 @@ class Subject:
 def take_turns(subjects: Mapping[str, Subject], rounds: int, sent_bytes: Callable[[], int]) -> dict[str, dict]:
     """Medians over `rounds`, after one that isn't counted. Taking turns exposes all subjects to the same noise."""
     seconds: dict[str, list[float]] = {name: [] for name in subjects}
+    cpu_seconds: dict[str, list[float]] = {name: [] for name in subjects}
     traffic: dict[str, list[int]] = {name: [] for name in subjects}
     for _ in range(1 + rounds):
         for name, subject in subjects.items():
@@ -56,15 +57,18 @@ def take_turns(subjects: Mapping[str, Subject], rounds: int, sent_bytes: Callabl
             dist.barrier()
             before = sent_bytes()
             dist.barrier()
-            started = time.perf_counter()
+            started, cpu_before = time.perf_counter(), time.process_time()
             subject.sync()
-            seconds[name].append(largest(time.perf_counter() - started))
+            elapsed, cpu = time.perf_counter() - started, time.process_time() - cpu_before
+            seconds[name].append(largest(elapsed))
+            cpu_seconds[name].append(largest(cpu))
             traffic[name].append(sent_bytes() - before)
     for subject in subjects.values():
         subject.require_agreement()
     return {
         name: {
             "seconds": statistics.median(seconds[name][1:]),
+            "cpu_seconds": statistics.median(cpu_seconds[name][1:]),
             "sent_bytes": statistics.median_low(traffic[name][1:]),
             "all_seconds": seconds[name][1:],
         }

@@ -25,17 +25,23 @@ class Connections:
         self.peers = [peer for peer in range(self.size) if peer != self.rank]
         self.device = torch.device("cuda" if contexts[0].carries_cuda else "cpu")
 
-    def send_receive(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor], tag: int, turn: int) -> Work:
-        """Like `Context.send_receive`. Both ends give the same `turn`, which spreads small messages evenly."""
-        assert 0 <= tag < _TAGS
-        tag += self._first_tag
-        each = zip(self._contexts, self._spread(sends, turn), self._spread(receives, turn), strict=True)
-        return Work(*(context.send_receive(outgoing, incoming, tag) for context, outgoing, incoming in each))
+    def send_receive(
+        self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor], tag: int, turn: int = 0, at_once: int = 1
+    ) -> Work:
+        """Like `Context.send_receive`, for number `turn` of a series with `at_once` under way. Both ends give those.
 
-    def _spread(self, messages: Mapping[int, Tensor], turn: int) -> list[dict[int, Tensor]]:
+        Posting is dear, so a message is cut into no more pieces than it takes to keep every connection busy.
+        """
+        assert 0 <= tag < _TAGS
+        most = -(-len(self._contexts) // at_once)
+        each = zip(self._contexts, self._spread(sends, turn, most), self._spread(receives, turn, most), strict=True)
+        tag += self._first_tag
+        return Work(*(context.send_receive(out, into, tag) for context, out, into in each if out or into))
+
+    def _spread(self, messages: Mapping[int, Tensor], turn: int, most: int) -> list[dict[int, Tensor]]:
         pieces: list[dict[int, Tensor]] = [{} for _ in self._contexts]
         for peer, message in messages.items():
-            count = max(1, min(len(pieces), message.nbytes // _SMALLEST_PIECE_BYTES))
+            count = max(1, min(most, message.nbytes // _SMALLEST_PIECE_BYTES))
             for index, piece in enumerate(message.view(-1).tensor_split(count), start=turn * count):
                 pieces[index % len(pieces)][peer] = piece
         return pieces

@@ -92,8 +92,7 @@ class CollectiveExchange:
     def _run(self, slot: Slot, offer: Offer, segments: list[Segment], unconfirmed: list[Segment]) -> Outcome:
         """Hand every segment its update. Touches no parameter if the segments are staged."""
         groups, codec, started = self._groups, self.weights.codec, time.perf_counter()
-        bucket_bytes = max((segment.encoded_bucket_bytes for segment in segments), default=0)
-        passage = Passage(self._connections, self._workspace, codec, self._optimizer, slot.step, bucket_bytes)
+        passage = Passage(self._connections, self._workspace, codec, self._optimizer, slot.step, segments)
         totals, changed = Totals(groups, passage), ChangedBuffers(self.weights.buffers, offer.changed_buffers, groups)
         trips = [*self._trips(passage, segments), totals.trip()]
 

@@ -33,7 +33,7 @@ def _time_transfer(groups: Groups, connections: Connections, size: int) -> float
     rooms = {peer: torch.zeros_like(sent) for peer in connections.peers}
     largest(groups, 0.0)  # all start together
     started = time.perf_counter()
-    connections.send_receive(dict.fromkeys(rooms, sent), rooms, tag=0, turn=0).wait()
+    connections.send_receive(dict.fromkeys(rooms, sent), rooms, tag=0).wait()
     for room in rooms.values():
         room[-1].item()  # NCCL's wait returns before the bytes have come
     return largest(groups, time.perf_counter() - started)

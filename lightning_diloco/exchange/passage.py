@@ -20,6 +20,7 @@ from lightning_diloco.comm.connections import Connections
 from lightning_diloco.comm.work import Work
 from lightning_diloco.outer.codecs import Codec
 from lightning_diloco.outer.memory import Workspace
+from lightning_diloco.outer.segment import Segment
 from lightning_diloco.outer.step import InnerProducts, OuterOptimizer
 
 Trip = Iterator[None]
@@ -37,17 +38,19 @@ class Passage:
         codec: Codec,
         optimizer: OuterOptimizer,
         step: int,
-        bucket_bytes: int,
+        segments: Sequence[Segment],
     ) -> None:
         self._connections, self.workspace, self.codec, self.optimizer = connections, workspace, codec, optimizer
         self.own, self.size, self.peers = connections.rank, connections.size, connections.peers
         self.step, self.wire_device = step, connections.device
+        bucket_bytes = max([1, *(segment.encoded_bucket_bytes for segment in segments)])
         # NCCL is for a near link, and there each buffer would take up the GPU's memory.
         is_far = bool(self.peers) and self.wire_device.type == "cpu"
-        self.window = max(1, min(_MOST_ON_A_LEG, WINDOW_BYTES // max(1, bucket_bytes))) if is_far else 1
+        self.window = max(1, min(_MOST_ON_A_LEG, WINDOW_BYTES // bucket_bytes)) if is_far else 1
+        self._at_once = max(1, min(self.window, sum(len(segment.moving_buckets()) for segment in segments)))
         # Encoding a whole window of compressed buckets would outlast the meeting, and leave the link idle.
         shrinkage = 4 * codec.multiple / codec.size(codec.multiple, torch.float32)
-        self._ahead = max(1, min(self.window, int(WINDOW_BYTES / shrinkage) // max(1, bucket_bytes)))
+        self._ahead = max(1, min(self.window, int(WINDOW_BYTES / shrinkage) // bucket_bytes))
         # The replicas whose pseudo-gradients count. They are known from the second stage on.
         self.members: list[int] = []
         self.products, self.bytes_sent = InnerProducts(), 0
@@ -75,7 +78,7 @@ class Passage:
 
     def expect(self, receives: Mapping[int, Tensor], leg: int, index: int) -> Callable[[Mapping[int, Tensor]], Work]:
         """Post a leg's receives. Returns the call that adds its sends, and gives the work for both."""
-        post = partial(self._connections.send_receive, tag=leg, turn=index)
+        post = partial(self._connections.send_receive, tag=leg, turn=index, at_once=self._at_once)
         # NCCL runs a stream's operations in order, so there a receive ahead of its sends would deadlock.
         early, late = (receives, {}) if self.wire_device.type == "cpu" else ({}, receives)
         receiving = post({}, early)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_diloco.outer.memory import CACHE_BYTES
+from lightning_diloco.outer.step import greatest
 
 
 class Codec:
@@ -77,7 +78,9 @@ class Blocks(Codec):
         if self.bits == 4:
             # low + 16 * high fits a signed byte, and float arithmetic is vectorised where bit shifts are not.
             # A NaN stays in its block's scale, and must not reach the other block that shares the byte.
-            low, high = values.nan_to_num_(0).chunk(2, dim=1)
+            if not (values.is_cpu and scales.sum().isfinite()):  # asking a GPU would wait for it
+                values.nan_to_num_(0)
+            low, high = values.chunk(2, dim=1)
             values = low.add_(high, alpha=16)
         integers.copy_(values)
 
@@ -97,8 +100,8 @@ class Blocks(Codec):
         limits = torch.finfo(blocks.dtype)
         magnitudes = exact.abs() if error is None else torch.abs(exact, out=blocks)
         # Slightly under the true scale, so that the largest float doesn't decode to infinity.
-        peaks = magnitudes.amax(dim=-1, keepdim=True).mul_((1 - 4 * limits.eps) / self.largest)
-        scales.copy_(peaks.clamp_(min=limits.tiny))
+        peaks = greatest(magnitudes, dim=-1).mul_((1 - 4 * limits.eps) / self.largest)
+        torch.clamp(peaks, min=limits.tiny, out=scales)
         torch.div(exact, scales, out=blocks).round_()
         if error is not None:
             exact.addcmul_(blocks, scales, value=-1)

@@ -153,7 +153,7 @@ class GlobalWeights:
     def movement(self, fragment: int) -> Movement:
         """Of this rank's share, after `prepare_sync`. Its norm is NaN or infinite if the weights are."""
         found = [value for segment in self.fragments[fragment] for value in segment.movement(self._workspace)]
-        values = torch.stack(found).tolist() if found else [0.0]
+        values = torch.cat(found).tolist() if found else [0.0]
         return Movement(math.sqrt(sum(values[::2])), math.sqrt(max([0.0, *values[1::2]])))
 
     def apply(self, fragments: Collection[int], buffers: NamedTensors) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 _HUGE_PAGE = 2 * 2**20
 # About a core's own cache. On a CPU, a chain of passes is faster over tiles whose operands fit in it together.
-CACHE_BYTES = 2**20
+CACHE_BYTES = 2**21
 
 
 def allocate(size: int, dtype: torch.dtype, device: torch.device, pin: bool) -> Tensor:

@@ -167,7 +167,7 @@ class Segment:
         if not length:
             return found
         is_in_cache = self.weights.is_cpu and (self.staged is not None or self.is_cheap_to_tile(0, length))
-        size = (CACHE_BYTES // 2 if is_in_cache else 64 * CACHE_BYTES) // dtype.itemsize
+        size = (CACHE_BYTES // 2 if is_in_cache else 32 * CACHE_BYTES) // dtype.itemsize
         room = workspace.get("tile", (min(size, length),), dtype, self.weights.device)
         if self.staged is not None:
             for tile in self.staged.split(size):

@@ -33,10 +33,15 @@ def squared_difference(global_weights: Tensor, local_weights: Tensor, out: Tenso
     return torch.ops.aten.mse_loss.out(global_weights, local_weights, 0, out=out)  # 0: no reduction
 
 
+def greatest(magnitudes: Tensor, dim: int) -> Tensor:
+    """Keeps `dim`. Floats without a sign have the order of their bits, with NaN on top, and integers compare faster."""
+    bits = magnitudes.view(torch.int32 if magnitudes.dtype == torch.float32 else torch.int64)
+    return bits.amax(dim, keepdim=True).view(magnitudes.dtype)
+
+
 def sum_and_greatest(squares: Tensor) -> tuple[Tensor, Tensor]:
-    # Floats that aren't negative have the order of their bits, and integers compare faster. A NaN shows in the sum.
-    bits = squares.view(torch.int32 if squares.dtype == torch.float32 else torch.int64)
-    return squares.sum(), bits.max().view(squares.dtype)
+    """A NaN may have a sign, and then shows in the sum alone."""
+    return squares.sum(0, keepdim=True), greatest(squares, 0)
 
 
 def add_up(gradients: Sequence[Tensor], products: "InnerProducts") -> Tensor:
