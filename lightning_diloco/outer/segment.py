@@ -323,4 +323,5 @@ class Segment:
                 spans = list(self.ranges(origin + first, origin + last))
                 with flat_views([local_reals(span.source.parameter) for span in spans]) as views:
                     parts = [view[span.in_parameter] for view, span in zip(views, spans, strict=True)]
-                    self.holders.broadcast(parts, holder).wait()
+                    # Only small parts are worth the copy that joins them.
+                    self.holders.broadcast(parts, holder, bucket_mb=min(1, self.holders.bucket_mb)).wait()

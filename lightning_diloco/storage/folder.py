@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import IO, Any, TypeVar
 
 import fsspec
+import fsspec.asyn
 
 from lightning_diloco.storage.retries import ReportProgress, RetryPolicy, StorageOperation
 from lightning_diloco.storage.urls import checked_url, is_remote
@@ -89,20 +90,20 @@ class Folder:
         """Replace a file by the chunks, laid end to end."""
         self._transfer("write", name, partial(self._write_local if self.is_local else self._upload, name, chunks))
 
-    def create(self, name: str, data: bytes) -> bool:
-        """Write a small file unless it exists. Returns whether the file now holds `data`."""
+    def create(self, name: str, *chunks: Chunk) -> bool:
+        """Write a small file unless it exists. Returns whether the file now holds the chunks."""
 
         def create_or_compare(progress: ReportProgress) -> bool:
             try:
                 if self.is_local:
-                    self._write_local(name, [data], progress, os.link)
+                    self._write_local(name, chunks, progress, os.link)
                 else:
-                    self.fs.pipe_file(self.url(name), data, mode="create")
+                    self.fs.pipe_file(self.url(name), _body(chunks), mode="create")
                 return True
             except OSError as error:
                 # Stores report a lost race in different ways, and a retried request can lose to its own first try.
                 with suppress(FileNotFoundError):
-                    return bool(self.fs.cat_file(self.url(name)) == data)
+                    return bool(self.fs.cat_file(self.url(name)) == b"".join(chunks))
                 raise error
 
         return self._transfer("create", name, create_or_compare)
@@ -251,7 +252,7 @@ class Folder:
     def _upload(self, name: str, chunks: Sequence[Chunk], progress: ReportProgress) -> None:
         size = sum(len(chunk) for chunk in chunks)
         if size <= PART_BYTES:
-            self.fs.pipe_file(self.url(name), b"".join(chunks))
+            self.fs.pipe_file(self.url(name), _body(chunks))
             return
         part_bytes = max(PART_BYTES, -(-size // MAX_PARTS))
         # With autocommit, an exception would commit the truncated object over the old one.
@@ -275,6 +276,15 @@ class Folder:
 
     def _transfer(self, verb: str, name: str, action: Callable[[ReportProgress], T]) -> T:
         return StorageOperation(verb, self.url(name), action, self.policy, lambda: self.fs.clear_instance_cache()).run()
+
+
+def _body(chunks: Sequence[Chunk]) -> bytes:
+    """Joined on fsspec's thread. Each request has a thread of its own, whose heap would keep room for a body."""
+
+    async def join() -> bytes:
+        return b"".join(chunks)
+
+    return fsspec.asyn.sync(fsspec.asyn.get_loop(), join)
 
 
 def _cut(chunks: Iterable[Chunk], part_bytes: int) -> Iterator[memoryview]:

@@ -317,7 +317,8 @@ class Job(Clock):
         data, can_break = b"".join(chunks), name.startswith(("syncs", "snapshots"))
         self._request(lambda files: files.update({name: data[:-2] if can_break and self.chance("truncate") else data}))
 
-    def create(self, name, data):
+    def create(self, name, *chunks):
+        data = b"".join(chunks)
         return self._request(lambda files: files.setdefault(name, data) == data)
 
     def entries(self, name=""):

@@ -36,7 +36,7 @@ class Store(Protocol):
     def url(self, name: str = "") -> str: ...
     def read_at_once(self, name: str) -> bytes: ...
     def write(self, name: str, *chunks: Chunk) -> None: ...
-    def create(self, name: str, data: bytes) -> bool: ...
+    def create(self, name: str, *chunks: Chunk) -> bool: ...
     def entries(self, name: str = "") -> Mapping[str, Mapping[str, Any]]: ...
     def remove(self, name: str, recursive: bool = False) -> None: ...
 
@@ -118,8 +118,8 @@ class RunFiles:
     def write(self, name: str, *chunks: Chunk) -> None:
         self._retry(self.store.write, self.path(name), *chunks)
 
-    def create(self, name: str, data: bytes) -> bool:
-        return self._retry(self.store.create, self.path(name), data)
+    def create(self, name: str, *chunks: Chunk) -> bool:
+        return self._retry(self.store.create, self.path(name), *chunks)
 
     def remove(self, name: str) -> None:
         self._retry(self.store.remove, self.path(name))
@@ -150,7 +150,7 @@ class RunFiles:
         self._count("up", name, data)
 
     def create_slice(self, name: str, data: Chunk) -> bool:
-        has_won = self.create(name, b"".join([data, _seal(name, data)]))
+        has_won = self.create(name, data, _seal(name, data))
         self._count("up", name, data)
         return has_won
 
