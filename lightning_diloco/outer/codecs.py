@@ -77,9 +77,6 @@ class Blocks(Codec):
             self._round(*tile)
         if self.bits == 4:
             # low + 16 * high fits a signed byte, and float arithmetic is vectorised where bit shifts are not.
-            # A NaN stays in its block's scale, and must not reach the other block that shares the byte.
-            if not (values.is_cpu and scales.sum().isfinite()):  # asking a GPU would wait for it
-                values.nan_to_num_(0)
             low, high = values.chunk(2, dim=1)
             values = low.add_(high, alpha=16)
         integers.copy_(values)
@@ -105,6 +102,8 @@ class Blocks(Codec):
         torch.div(exact, scales, out=blocks).round_()
         if error is not None:
             exact.addcmul_(blocks, scales, value=-1)
+        if self.bits == 4:  # a NaN stays in its block's scale, and must not reach the other block that shares the byte
+            blocks.nan_to_num_(0)
 
     def _parts(self, wire: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         split = values.shape[1] * self.bits // 8
