@@ -1,5 +1,6 @@
 """Runs a function as the ranks of a job, in real processes."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -51,6 +52,7 @@ class Outcome:
 
 
 def _rank_main(function, args, kwargs, environment, folder):
+    gc.freeze()  # or a collection would copy every page that came with the fork
     os.setpgid(0, 0)
     os.environ.clear()
     os.environ.update(environment)

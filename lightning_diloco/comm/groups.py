@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from lightning_diloco.comm.connections import Connections
 from lightning_diloco.comm.context import DEFAULT_TIMEOUT, Context
 from lightning_diloco.comm.failures import PeerError
+from lightning_diloco.comm.leftovers import destroy_unused, internal
 from lightning_diloco.comm.topology import Axis, Topology
 from lightning_diloco.comm.world import world
 
@@ -37,6 +38,7 @@ class Groups:
         self._built: dict[tuple[object, ...], Context] = {}
 
         self.world = self.along("replica", "stage", "data", "tensor")
+        destroy_unused()
         self.replica = self.along("stage", "data", "tensor")
         self.data = self.along("data")
         self.tensor = self.along("tensor")
@@ -46,16 +48,16 @@ class Groups:
         # One rank for each shard of the data, over all replicas.
         self.all_data = self.along("replica", "data")
         # Kept apart, because a background exchange uses them while the training thread uses the rest.
-        self.headers = Context(timeout=timeout, cuda_backend="gloo")
-        self.replica_link = self._build(topology.partition(["stage", "data", "tensor"]), "gloo")
-        self.link = self._build(topology.partition(["replica"]), outer_backend)
+        self.headers = internal(Context(timeout=timeout, cuda_backend="gloo"))
+        self.replica_link = internal(self._build(topology.partition(["stage", "data", "tensor"]), "gloo"))
+        self.link = internal(self._build(topology.partition(["replica"]), outer_backend))
         self._links, self._generations = [self.link], itertools.count()
 
     def connections(self, count: int) -> Connections:
         """To the ranks of `link`. Collective over the world. NCCL opens as many as it sees fit."""
         count = count if self.link.size > 1 and not self.link.carries_cuda else 1
         while len(self._links) < count:
-            self._links.append(self._build(self.topology.partition(["replica"]), "gloo"))
+            self._links.append(internal(self._build(self.topology.partition(["replica"]), "gloo")))
         return Connections(self._links[:count], next(self._generations))
 
     def along(self, *axes: Axis, stages: Sequence[int] | None = None) -> Context:
