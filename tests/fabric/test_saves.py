@@ -12,7 +12,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightning_diloco import OuterLoop, StoreExchange, ZeRO1, load_global_weights
 from lightning_diloco.command.main import main
-from lightning_diloco.outer import prediction
+from lightning_diloco.exchange import prediction
 from tests.fabric.loops import FAST, Usual, Weight, Worked, make_fabric, warnings_in
 from tests.ranks import run
 from tests.training import WORKED, Regressor, assert_identical, make_trainer, weights_of

@@ -13,9 +13,9 @@ import torch
 from torch import nn
 
 from lightning_diloco import DiLoCoCheckpoint, DiLoCoStrategy, OuterLoop, StoreExchange
+from lightning_diloco.exchange import prediction
 from lightning_diloco.exchange.prediction import Job as PlannedJob
 from lightning_diloco.exchange.store import site_tuning
-from lightning_diloco.outer import prediction
 from lightning_diloco.outer.settings import TUNABLE, Settings
 from tests.ranks import Job, join_process_group, launch, own_rank, run, succeeded
 from tests.rigs.tools import wait_until
