@@ -58,16 +58,19 @@ def check_pairs(folder, pairs, data_ranks):
                     assert_identical(unbroken[old], weights)
 
 
+@pytest.mark.system
 def test_between_tensor_parallel_pipelined_and_unsplit(tmp_path):
     pairs = [("rows", "plain"), ("plain", "rows"), ("rows", "columns"), ("pipeline", "plain"), ("plain", "pipeline")]
     check_pairs(tmp_path, [*pairs, ("pipeline", "rows"), ("rows", "rows"), ("pipeline", "pipeline")], data_ranks=1)
 
 
+@pytest.mark.system
 def test_between_ddp_zero_and_fsdp(tmp_path):
     pairs = [("zero", "ddp"), ("ddp", "zero"), ("fsdp", "zero"), ("zero", "fsdp"), ("zero", "zero"), ("fsdp", "fsdp")]
     check_pairs(tmp_path, pairs, data_ranks=2)
 
 
+@pytest.mark.system
 def test_on_s3(bucket):
     check_pairs(bucket.url, [("rows", "plain")], data_ranks=1)
 

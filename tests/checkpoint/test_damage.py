@@ -187,6 +187,7 @@ def resume_each(folders):
     return [train(folder) for folder in folders]
 
 
+@pytest.mark.system
 def test_a_kill_at_any_point_of_a_save_loses_nothing(saved_twice, unbroken, tmp_path):
     # A save takes the first rank about 32 file operations, and the other 8.
     choose, folders = random.Random(0), []

@@ -215,7 +215,9 @@ LOADERS = {
 }
 
 
-@pytest.mark.parametrize("name", LOADERS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.system if "worker" in name else ()) for name in LOADERS]
+)
 def test_loaders(tmp_path, name):
     loader, options = LOADERS[name]
     check(tmp_path, [4, 5, 7], partial(Noisy, loader), options=options)

@@ -65,6 +65,7 @@ def pre_empt(trainer):
     os.kill(os.getpid(), signal.SIGTERM)
 
 
+@pytest.mark.system
 def test_a_pre_emption_and_the_resume_after_it_outlast_outages(bucket, proxy, unbroken):
     outages = [proxy.fail(503, times=5, method="PUT", path=name) for name in ("rank0.*probe", "last.ckpt")]
     outcomes = launch(train_hurried, 2, bucket.url, saver={"every_n_rounds": 100}, callbacks=[At(3, pre_empt)])

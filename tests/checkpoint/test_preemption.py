@@ -9,6 +9,7 @@ import sys
 import time
 from functools import partial
 
+import pytest
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.utils.data import DataLoader
 
@@ -76,6 +77,7 @@ class Leisurely(WithWorker):
         open(os.environ["STARTED"], "w").close()
 
 
+@pytest.mark.system
 def test_signals_at_seeded_moments_to_all_ranks(tmp_path):
     options = {"steps": 40, "model": Leisurely, "limit_val_batches": 1, "env": {"STARTED": tmp_path / "started"}}
     choose = random.Random(0)

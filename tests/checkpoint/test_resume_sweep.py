@@ -75,7 +75,7 @@ def differing(unbroken, resumed):
     return [name for name, its in resumed.items() if not all(torch.equal(its[key], unbroken[key]) for key in its)]
 
 
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.system) for seed in range(4, 8))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.system) for seed in range(1, 8))])
 def test_from_every_hook(tmp_path, seed):
     for unbroken, resumed in run(save_everywhere_and_resume, 2, tmp_path, seed):
         assert len(resumed) > 10 and not differing(unbroken, resumed), mixture(seed)

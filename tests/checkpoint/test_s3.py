@@ -46,6 +46,7 @@ def with_stock_callback(url, steps):
     return train(None, steps, callbacks=[ModelCheckpoint(url, every_n_train_steps=2)])
 
 
+@pytest.mark.system
 def test_a_stock_callback_warns_works_and_spares_what_it_resumed_from(bucket, unbroken):
     outcome = succeeded(launch(with_stock_callback, 2, bucket.url, 2))[0]
     assert any("remote folder" in text and "DiLoCoCheckpoint" in text for text in outcome.warnings)
@@ -61,6 +62,7 @@ def test_storage_options_replace_the_environment(bucket, unbroken):
     assert_identical((unbroken, 4), *run(train, 2, bucket.url, saver=saver, env=nowhere))
 
 
+@pytest.mark.system
 def test_passing_errors_are_retried(bucket, proxy, unbroken):
     proxy.fail(503, times=2, method="PUT", path="rank-00001.bin")
     proxy.fail(DROP_REPLY, times=1, method="PUT", path="last.ckpt")
@@ -101,6 +103,7 @@ def test_denied_reading_is_not_taken_for_an_empty_folder_or_for_damage(bucket, p
     )
 
 
+@pytest.mark.system
 def test_a_failed_background_upload_stops_the_run_and_spares_the_last_checkpoint(bucket, proxy, unbroken):
     proxy.fail(403, times=1000, method="PUT", path="00000002-.*rank-00001.bin")
     assert_all_fail(launch(train, 2, bucket.url), "Earlier checkpoints are intact", "rank-00001.bin")
@@ -127,6 +130,7 @@ def resume_each(urls):
     return [train(url) for url in urls]
 
 
+@pytest.mark.system
 def test_a_kill_at_seeded_requests_of_a_save_loses_nothing(bucket, proxy, unbroken):
     writes = ["rank-00000.bin", "rank-00001.json", "checkpoint.ckpt", "manifest.json", "step=4.ckpt", "last.ckpt"]
     urls = []

@@ -98,6 +98,7 @@ def fit_worked_case(make_saver, **options):
 
 
 @pytest.mark.parametrize("saver", [ModelCheckpoint, DiLoCoCheckpoint])
+@pytest.mark.system
 def test_the_best_files_hold_the_weights_that_were_scored(tmp_path, saver):
     options = {"monitor": "weight", "mode": "max", "save_top_k": 2, "filename": "{step}"}
     best = run(
@@ -108,6 +109,7 @@ def test_the_best_files_hold_the_weights_that_were_scored(tmp_path, saver):
     assert load_global_weights(tmp_path / "step=3.ckpt")["weight"] == pytest.approx(0.468)
 
 
+@pytest.mark.system
 def test_the_end_of_training_is_saved_after_its_sync_and_opens_without_the_package(tmp_path):
     run(fit_worked_case, 2, partial(DiLoCoCheckpoint, tmp_path), max_steps=3)
     script = f"""

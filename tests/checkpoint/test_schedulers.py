@@ -131,6 +131,7 @@ torch.save(result, f"{sys.argv[1]}/rank{os.environ['RANK']}.pt")
 """
 
 
+@pytest.mark.system
 def test_torchrun_restarts_a_killed_rank_from_the_last_save(tmp_path, unbroken):
     (script := tmp_path / "train.py").write_text(SCRIPT)
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"]

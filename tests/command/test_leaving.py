@@ -139,6 +139,7 @@ def first_replicas_optimizer(shards):
 
 
 @pytest.mark.sharding
+@pytest.mark.system
 def test_a_split_optimizer_is_put_together_as_the_unsplit_models(tmp_path):
     run(save_layouts, 4, tmp_path)
     for name in LAYOUTS:

@@ -81,6 +81,7 @@ def test_unsharded_layouts_and_bucket_sizes_match_the_reference():
 
 
 @pytest.mark.sharding
+@pytest.mark.system
 def test_sharded_layouts_match_the_reference():
     layouts = {
         "fsdp": (2, 2, {"ranks_per_replica": 2} | STREAMING, {"fsdp": "root"}),

@@ -69,7 +69,7 @@ def each(scenarios):
     return [fit(**scenario) for scenario in scenarios]
 
 
-@pytest.mark.parametrize("replicas", [2, 4])
+@pytest.mark.parametrize("replicas", [2, pytest.param(4, marks=pytest.mark.system)])
 def test_a_blow_up_of_any_size_or_shape(replicas):
     outcomes = succeeded(launch(each, replicas, [{}, *({"damage": damage} for damage in DAMAGE)]))
     assert_identical(*(outcome.value for outcome in outcomes))
@@ -84,6 +84,7 @@ def test_a_blow_up_of_any_size_or_shape(replicas):
     ("ranks", "options"),
     [(2, {}), (4, {"ranks_per_replica": 2, "compression": "int4", "fragments": 2, "merge": "isotropic"})],
 )
+@pytest.mark.system
 def test_a_replica_that_is_wrong_round_after_round(ranks, options):
     scenarios = [options, options | {"damage": "scaled up", "steps": range(3, STEPS, 8)}]
     first = succeeded(launch(each, ranks, scenarios))[0]

@@ -54,7 +54,9 @@ def runs(size):
     return run_each(2 * size, {name: partial(train_and_validate, size, *options) for name, options in chosen.items()})
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.system if its[0] > 2 else ()) for name, its in LAYOUTS.items()]
+)
 def test_a_layout_trains_validates_and_sends_like_the_unsplit_model(name):
     size, data_ranks = LAYOUTS[name][:2]
     parts, metrics = zip(*runs(size)[name], strict=True)
@@ -73,6 +75,7 @@ def fit_new(model_class, strategy, model_options, **options):
     return fit(model_class(**model_options), strategy, gradient_clip_val=0.5, **options)
 
 
+@pytest.mark.system
 def test_a_pipeline_with_tensor_parallelism_and_zero1():
     strategy = PIPELINE | TENSOR | ZERO | {"ranks_per_replica": 8}
     parts = run_each(8, {"all": partial(fit_new, Tiny, strategy, {"tensor": "rows"}, max_steps=4)})["all"]
@@ -101,12 +104,14 @@ def run_each_kind(model_class, outer):
     return run_each(4, {n: partial(fit_new, model_class, v[2] | outer, v[3]) for n, v in EACH_KIND.items()}).items()
 
 
+@pytest.mark.system
 def test_frozen_thawed_and_unused_parameters_with_streaming_and_offload():
     for name, parts in run_each_kind(Thawing, STREAMING | {"offload": True}):
         options = {"data_ranks": LAYOUTS[name][1], "clip": 0.5, "before_step": Thawing.change_what_trains}
         check(parts, reference(Thawing(), 7, **options, **FAST, **STREAMING))
 
 
+@pytest.mark.system
 def test_compression_keeps_replicas_and_ties_bit_equal():
     for name, parts in run_each_kind(Tiny, STREAMING | {"compression": "int8"}):
         exact = reference(Tiny(), 7, data_ranks=LAYOUTS[name][1], clip=0.5, **FAST, **STREAMING)

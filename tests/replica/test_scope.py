@@ -209,6 +209,7 @@ def results(name):
 
 
 @pytest.mark.parametrize("name", HOOKS)
+@pytest.mark.system
 def test_a_comm_hook_averages_over_the_replica(name):
     assert results(name) == [[mean] * 4 for mean in (1.5, 1.5, 3.5, 3.5)]
 

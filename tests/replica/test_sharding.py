@@ -131,6 +131,7 @@ def results():
     return run_each(2, scenarios | {name: partial(fit_from_meta, s, **o) for name, (s, o, _) in ON_META.items()})
 
 
+@pytest.mark.system
 def test_sequence_parallel_norms_and_a_foreach_optimizer():
     check(results()["sequence"], alone(SequenceParallelNorms(), clip=0.5))
 

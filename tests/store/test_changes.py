@@ -202,6 +202,7 @@ def download_slowly(trainer):
     )[1]
 
 
+@pytest.mark.system
 def test_a_site_with_a_slow_download_keeps_contributing_and_is_told_what_to_change(tmp_path):
     options = {"strategy": {"sync_every": 10}, "max_steps": 100, "pace": 0.02, "store": {"grace_seconds": 8}}
     jobs = start(tmp_path, 0, **options), start(tmp_path, 1, actions={1: download_slowly}, **options)

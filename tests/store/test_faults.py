@@ -45,6 +45,7 @@ def until_member(url, replica, trainer):
     check(trainer)
 
 
+@pytest.mark.system
 def test_a_killed_site_restarts_without_a_checkpoint_at_the_current_step(bucket):
     url = f"{bucket.url}/run"
     options = {"store": HASTY, "max_steps": 60, "strategy": FAST | {"compression": "int4"}}
@@ -80,6 +81,7 @@ def test_a_frozen_site_is_waited_for_once_and_catches_up(tmp_path):
 
 
 @pytest.mark.parametrize("streaming", [{}, {"fragments": 2, "overlap_steps": 6}], ids=["blocking", "streaming"])
+@pytest.mark.system
 def test_a_slow_site_sends_what_it_has(tmp_path, streaming):
     options = {"store": {"grace_seconds": 10}, "max_steps": 72, "strategy": {"sync_every": 12, **streaming}}
     fast, slow = results(start(tmp_path, 0, pace=0.04, **options), start(tmp_path, 1, pace=0.16, **options))
@@ -121,6 +123,7 @@ def test_a_site_is_preempted_while_it_waits(tmp_path):
 
 
 @pytest.mark.parametrize("last_step", [5, 11], ids=["midway", "at the last sync"])
+@pytest.mark.system
 def test_too_few_sites_wait_say_so_and_fail_with_their_state_saved(tmp_path, last_step):
     options = {"store": {"min_replicas": 2}, "default_root_dir": tmp_path, "resume": "last"}
     url = tmp_path / "run"
@@ -137,6 +140,7 @@ def test_too_few_sites_wait_say_so_and_fail_with_their_state_saved(tmp_path, las
     assert_matches(first, reference(Regressor(), 11, **FAST))
 
 
+@pytest.mark.system
 def test_store_errors_and_a_cut_change_nothing(bucket, proxy):
     faults = [
         proxy.fail(DROP_REPLY, method="PUT", path="manifest", times=2),
@@ -153,6 +157,7 @@ def test_store_errors_and_a_cut_change_nothing(bucket, proxy):
     assert_matches(first, reference(Regressor(), 11, **FAST))
 
 
+@pytest.mark.system
 def test_a_site_that_is_cut_off_for_good_fails_with_its_state_saved(bucket, proxy, tmp_path):
     proxy.pause(path=r"syncs/.*slice")
     options = {"strategy": FAST | {"timeout": timedelta(seconds=4)}, "default_root_dir": tmp_path}

@@ -85,6 +85,7 @@ def run_sites(url, layouts, scenarios):
     return {name: [[rank[name] for rank in ranks] for ranks in sites] for name in scenarios}
 
 
+@pytest.mark.system
 def test_four_layouts_match_the_reference_with_the_same_bits(tmp_path):
     adam = {"outer_optimizer": partial(torch.optim.Adam, lr=0.02, eps=0.01), "momentum_warmup_steps": 1000}
     exact = {"plain": {}, "isotropic": {"merge": "isotropic"}, "adam": adam}

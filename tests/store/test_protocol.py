@@ -51,11 +51,8 @@ def forks(world):
     return [key for key, seen in (*world.applied.items(), *world.results.items()) if len(seen) > 1]
 
 
-@pytest.mark.parametrize(
-    "seeds",
-    [range(50), *(pytest.param(range(start, start + 125), marks=pytest.mark.system) for start in (50, 175))],
-    ids=str,
-)
+@pytest.mark.system
+@pytest.mark.parametrize("seeds", [range(50), range(50, 175), range(175, 300)], ids=str)
 def test_all_survivors_apply_the_same_manifests(seeds):
     exclusions = set()
     for seed in seeds:
@@ -89,6 +86,7 @@ def members(world, index):
 
 
 @pytest.mark.parametrize("fault", ["kill", "freeze", "cut_off"])
+@pytest.mark.system
 def test_a_lost_replica_costs_the_grace_time_once_whenever_it_goes(fault):
     for moment in range(24):
         world, jobs = calm_world(syncs=8)

@@ -39,6 +39,7 @@ def _logged(folder, column):
     return [float(row[column]) for row in csv.DictReader(metrics.read_text().splitlines()) if row[column]]
 
 
+@pytest.mark.system
 def test_the_demo_learns_and_reports_the_traffic_saved(tmp_path):
     output = run(sys.executable, "-m", "examples.demo", "--steps=60", cwd=tmp_path, env={"PYTHONPATH": ROOT})
     first, second = map(float, re.findall(r"step +\d+: perplexity ([\d.]+)", output))

@@ -8,11 +8,13 @@ from tests.system.commands import HAND_WORKED, assert_hand_worked, run, started
 
 
 @pytest.mark.parametrize("start_method", ["popen", "spawn", "fork"])
+@pytest.mark.system
 def test_lightning_starts_the_ranks(tmp_path, start_method):
     run(sys.executable, HAND_WORKED, tmp_path, "--start-method", start_method, cwd=tmp_path)
     assert_hand_worked(tmp_path)
 
 
+@pytest.mark.system
 def test_torchrun_starts_the_ranks(tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
     run(*torchrun, HAND_WORKED, tmp_path, cwd=tmp_path)
@@ -28,9 +30,10 @@ def test_srun_makes_each_node_a_replica(slurm, tmp_path):
 
 @pytest.mark.parametrize(
     ("gradients", "replicas"),
-    [((1, 3), (0, 1)), pytest.param((0, 2, 1, 5), (0, 0, 1, 1), marks=pytest.mark.system)],
+    [((1, 3), (0, 1)), ((0, 2, 1, 5), (0, 0, 1, 1))],
     ids=["one rank a host", "two ranks a host"],
 )
+@pytest.mark.system
 def test_two_hosts_train_over_the_link_between_them(link, tmp_path, gradients, replicas):
     script = [sys.executable, HAND_WORKED, tmp_path, "--nodes=2", "--gradients", *gradients]
     rendezvous = {"MASTER_ADDR": link.hosts[0].address, "MASTER_PORT": 29500}

@@ -195,6 +195,4 @@ def test_the_trainers_tests_pass_under_the_old_name(files, tmp_path):
         path.write_text(source)
     assert "import pytorch_lightning as L" in (tmp_path / "tests/training.py").read_text()
     paths = [f"tests/{name}.py" for name in files.split()]
-    run(
-        sys.executable, "-m", "pytest", "-q", "-m", "not system", f"--basetemp={tmp_path / 'tmp'}", *paths, cwd=tmp_path
-    )
+    run(sys.executable, "-m", "pytest", "-q", "-k", "not minio", f"--basetemp={tmp_path / 'tmp'}", *paths, cwd=tmp_path)
