@@ -25,7 +25,8 @@ from tests.rigs.s3 import Bucket, aws_environment, minio_server
 from tests.rigs.tools import wait_until
 
 SITES, SYNC_EVERY, KILL_EVERY_ROUNDS = 4, 30, 10
-STEPS, STEP_SECONDS, GRACE_SECONDS = 1800, 0.06, 1.0
+# Four sites' steps must fit two slow cores with room to spare.
+STEPS, STEP_SECONDS, GRACE_SECONDS = 1200, 0.18, 3.0
 VICTIM = SITES - 1
 
 

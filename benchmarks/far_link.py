@@ -40,7 +40,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mbit", type=int, default=500)
     parser.add_argument("--round-trip-ms", type=int, default=100)
-    parser.add_argument("--connections", type=int, nargs="*", default=[1, 8], help="to try beside the default")
+    parser.add_argument("--connections", type=int, nargs="*", default=[1], help="to try beside the default")
     parser.add_argument("--no-torchft", action="store_true")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
