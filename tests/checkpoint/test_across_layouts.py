@@ -100,6 +100,7 @@ def resume_compressed(layout, folder):
 
 
 @pytest.mark.parametrize("layout", ["rows", "pipeline"])
+@pytest.mark.system
 def test_error_feedback_of_sharded_models_resumes_exactly(tmp_path, layout):
     unbroken, resumed = zip(*run(resume_compressed, 4, layout, tmp_path), strict=True)
     assert_identical(assemble(unbroken), assemble(resumed))

@@ -77,6 +77,7 @@ def test_a_pre_emption_and_the_resume_after_it_outlast_outages(bucket, proxy, un
     assert [outage.hits for outage in outages] == [5] * 4
 
 
+@pytest.mark.system
 def test_a_failed_clean_up_only_warns_and_is_made_up_for(bucket, proxy, unbroken):
     proxy.fail(503, times=3, method="DELETE", path="step=2.ckpt")
     outcome = succeeded(launch(train_hurried, 2, bucket.url))[0]

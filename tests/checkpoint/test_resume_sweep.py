@@ -149,6 +149,7 @@ def across(folder, saved_as, resumed_as):
 
 
 @pytest.mark.parametrize("models", [(Bookmarked, Bookmarked), (Compiled, Noisy), (Noisy, Compiled)])
+@pytest.mark.system
 def test_with_a_sampler_that_resumes_itself_or_a_model_compiled_on_one_side(tmp_path, models):
     assert_identical(*run(across, 2, tmp_path, *models)[0])
 

@@ -39,6 +39,7 @@ def with_each_number():
     return [[drifted(options, *how) for how in ((1, 1), (3, 12_000), (8, 2**24))] for options in OPTIONS]
 
 
+@pytest.mark.system
 def test_results_are_bit_equal_for_any_number_of_connections_and_any_window():
     for by_rank in zip(*run(with_each_number, 3), strict=True):
         assert_identical(*(weights for its in by_rank for weights in its))

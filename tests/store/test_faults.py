@@ -64,6 +64,7 @@ def test_a_killed_site_restarts_without_a_checkpoint_at_the_current_step(bucket)
     assert describe_run(url)["problems"] == []
 
 
+@pytest.mark.system
 def test_a_frozen_site_is_waited_for_once_and_catches_up(tmp_path):
     options = {"store": HASTY, "max_steps": 60, "strategy": FAST | {"fragments": 3, "overlap_steps": 1}}
     sleeper = start(tmp_path, 0, actions={5: partial(send, signal.SIGSTOP)}, **options)

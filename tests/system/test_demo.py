@@ -48,6 +48,7 @@ def test_the_demo_learns_and_reports_the_traffic_saved(tmp_path):
 
 
 @pytest.mark.parametrize("strategy", [(), ("--trainer.strategy=diloco",)], ids=["class_path", "name"])
+@pytest.mark.system
 def test_the_demo_runs_from_yaml(tmp_path, strategy):
     logger = ("--trainer.logger=CSVLogger", f"--trainer.logger.save_dir={tmp_path}")
     ranks.run(_main, 2, "examples.cli", "fit", "--config", CONFIG, *SHORT, *logger, *strategy)

@@ -82,6 +82,7 @@ def _fit(link, barrier, ranks_per_host, folder):
 
 
 @pytest.mark.parametrize("ranks_per_host", [1, 2])
+@pytest.mark.system
 def test_the_link_is_silent_between_syncs_and_carries_one_model_a_replica_in_each(link, tmp_path, ranks_per_host):
     barrier = ranks.PROCESSES.Barrier(2 * ranks_per_host, timeout=90)
     readings = ranks.run(_fit, 2 * ranks_per_host, link, barrier, ranks_per_host, tmp_path, nodes=2)[0]
