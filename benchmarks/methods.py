@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from examples.text import TextData
 from examples.transformer import Transformer
 from lightning_diloco import DiLoCoStrategy
+from lightning_diloco.outer.settings import TUNABLE
 
 SYNC_EVERY, OVERLAP_STEPS = 30, 3
 # The options of the methods that are this package.
@@ -66,6 +67,17 @@ class Recorder(L.Callback):
     def on_validation_end(self, trainer: L.Trainer, *_: Any) -> None:
         loss, seconds = trainer.callback_metrics["perplexity"].log().item(), time.perf_counter() - self._started
         self.validations.append({"step": trainer.global_step, "seconds": seconds, "loss": loss})
+
+
+def options_of(trainer: L.Trainer) -> dict[str, Any]:
+    """Those that this package runs with, after any tuning."""
+    loop = getattr(trainer.strategy, "loop", None)
+    return {name: getattr(loop.settings, name) for name in TUNABLE} if loop else {}
+
+
+def stop_after_this_step(trainer: L.Trainer) -> None:
+    """`should_stop` would run on until the next sync."""
+    trainer.fit_loop.epoch_loop.max_steps = trainer.global_step + 1
 
 
 def fit(

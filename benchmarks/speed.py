@@ -8,42 +8,49 @@ import argparse
 import statistics
 import time
 from collections.abc import Mapping, Sequence
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import Any
 
 import lightning as L
 import torch.distributed as dist
 
 from benchmarks import report
-from benchmarks.methods import AUTO, METHODS, NO_SYNC, OURS, OVERLAP_STEPS, SYNC_EVERY, fit
+from benchmarks.methods import AUTO, METHODS, NO_SYNC, SYNC_EVERY, fit, options_of, stop_after_this_step
 from benchmarks.probes import bytes_of, largest
 from examples.transformer import Transformer
-from lightning_diloco.outer.settings import TUNABLE
 from tests import ranks
 from tests.rigs.network import Link
 from tests.rigs.tunnel import far_hosts
 
 MODEL = {"width": 256, "depth": 4}  # 3.2M parameters
-UNCAPPED_MBIT = 100_000
+BATCH_SIZE, MOST_STEPS, UNCAPPED_MBIT = 5, 10_000, 100_000
 # Seconds, forward CPU seconds and bytes a replica, all for one step.
 Window = list[float]
 
 
 class Meter(L.Callback):
-    """Before the given steps, sets the link's speed and reads the clocks and the link's counter."""
+    """Before each window, sets the link's speed and reads the clocks and the link's counter."""
 
-    def __init__(self, link: Link, mbit_from_step: dict[int, int]) -> None:
-        self._link, self._mbit_from_step, self._mbit = link, mbit_from_step, 0
+    def __init__(self, link: Link, method: str, rates: Sequence[int]) -> None:
+        self._link, self._method, self._rates, self._mbit = link, method, rates, 0
         self.options: dict[str, Any] = {}
         self._forward_seconds = 0.0
         self.readings: list[tuple[float, float, float]] = []
 
+    def lengths(self) -> list[int]:
+        """In steps. Tuning may change that of a round."""
+        sync_every = self.options.get("sync_every", SYNC_EVERY)
+        return [min(15, max(2, mbit // 25)) if self._method == "ddp" else sync_every for mbit in self._rates]
+
     def on_train_batch_start(self, trainer: L.Trainer, *_: Any) -> None:
-        if mbit := self._mbit_from_step.get(trainer.global_step):
+        self.options, lengths, window = options_of(trainer), self.lengths(), len(self.readings)
+        # The first round isn't counted, and windows begin where no exchange is in flight.
+        warmup = 3 if self._method in ("ddp", NO_SYNC) else lengths[0] + self.options.get("overlap_steps", 0)
+        if trainer.global_step == warmup + sum(lengths[:window]):
             self.readings.append((time.perf_counter(), self._forward_seconds, self._link.sent_bytes() / 2))
-            self.shape(mbit)
-            if loop := getattr(trainer.strategy, "loop", None):
-                self.options = {name: getattr(loop.settings, name) for name in TUNABLE}
+            self.shape([*self._rates, UNCAPPED_MBIT][window])
+            if window == len(lengths):
+                stop_after_this_step(trainer)
         self._forward_seconds -= time.thread_time()
 
     def shape(self, mbit: int) -> None:
@@ -59,20 +66,14 @@ def time_windows(
     link: Link, address: str, method: str, rates: Sequence[int], batch_size: int, model: dict[str, int]
 ) -> tuple[list[Window], dict[str, Any]]:
     """A round at each of `rates`, and the options that this package ran with."""
-    # The first round isn't counted, and runs uncapped unless it tunes. Windows begin where no exchange is in flight.
-    warmup = 3 if method in ("ddp", NO_SYNC) else SYNC_EVERY + OVERLAP_STEPS * (method in OURS)
-    lengths = [min(15, max(2, mbit // 25)) if method == "ddp" else SYNC_EVERY for mbit in rates]
-    starts = list(accumulate(lengths, initial=warmup))
-    meter = Meter(link, dict(zip(starts, (*rates, UNCAPPED_MBIT), strict=True)))
-    meter.shape(rates[0] if method == AUTO else UNCAPPED_MBIT)
+    meter = Meter(link, method, rates)
+    meter.shape(rates[0] if method == AUTO else UNCAPPED_MBIT)  # the first round runs uncapped, unless it tunes
     dist.barrier()
-    limits = {"max_steps": starts[-1] + 1, "limit_val_batches": 0}
+    limits = {"max_steps": MOST_STEPS, "limit_val_batches": 0}
     fit(method, [meter], address=address, model_options=model, data_options={"batch_size": batch_size}, **limits)
-    if meter.options.get("sync_every", SYNC_EVERY) != SYNC_EVERY:
-        raise RuntimeError(f"The windows are not whole rounds under {meter.options}. Raise --batch-size.")
     windows = [
         [largest(end - start) / steps for start, end in zip(*readings, strict=True)]
-        for readings, steps in zip(pairwise(meter.readings), lengths, strict=True)
+        for readings, steps in zip(pairwise(meter.readings), meter.lengths(), strict=True)
     ]
     return windows, meter.options
 
@@ -129,7 +130,7 @@ def main() -> None:
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--rounds", type=int, default=1, help="at each link speed")
     parser.add_argument("--auto-rounds", type=int, default=5, help=f"the same for {AUTO}")
-    parser.add_argument("--batch-size", type=int, default=11, help="choose it for steps of about 160 ms")
+    parser.add_argument("--batch-size", type=int, default=BATCH_SIZE, help="choose it for steps of about 160 ms")
     options = parser.parse_args()
     rounds = {method: options.auto_rounds if method == AUTO else options.rounds for method in options.methods}
     for delay in options.round_trip_ms:
