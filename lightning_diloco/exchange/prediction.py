@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -13,10 +14,12 @@ from lightning_diloco.outer.codecs import CODECS
 from lightning_diloco.outer.settings import Settings
 
 GOOD_SHARE = 0.95
-# A prediction must reach this, to leave two points for the noise of the measurements and the replicas' jitter.
+# A prediction must reach this, to leave two points for the noise of the measurements and for Gloo's polling.
 _SAFE_SHARE = 0.97
 # The part of a link's rate that a choice counts on, or a transfer that just fits its overlap would often be late.
 _SAFE_RATE = 0.85
+# The overlap that a choice keeps in reserve: replicas reach a sync apart, and a transfer shares the CPU with training.
+_SPARE_STEPS = 0.75
 # A sync's own arithmetic in passes over the weights, without and with compression. From docs/benchmarks.md.
 _PASSES, _PASSES_TO_COMPRESS = 11, 20
 # One for the header, one for the two legs, and half for Gloo's handshake.
@@ -70,7 +73,7 @@ class Job:
         seconds = self.link_seconds(compression) + self.latency_seconds
         return seconds <= max(self.local_seconds(compression), _NEGLIGIBLE_SECONDS)
 
-    def compute_share(self, settings: Settings) -> float:
+    def compute_share(self, settings: Settings, spare_steps: float = 0.0) -> float:
         """Plays the schedule through, because fragments may queue for the link. The first rounds fill that queue."""
         schedule, fragments, rounds = settings.schedule, settings.fragments, 4
         seconds = self.link_seconds(settings.compression) / fragments + self.latency_seconds
@@ -87,7 +90,8 @@ class Job:
                 blocked += max(0.0, arrivals[sync] - now)
                 blocked_by[sync] = blocked
             else:
-                link_is_free_at = arrivals[sync] = max(now, link_is_free_at) + seconds
+                link_is_free_at = max(now, link_is_free_at) + seconds
+                arrivals[sync] = link_is_free_at + min(spare_steps, schedule.overlap_steps) * self.step_seconds
         computing = rounds * settings.sync_every * self.step_seconds
         # The last round is left out as well: nothing follows it that could be delayed.
         last = len(starts) - fragments - 1
@@ -99,7 +103,8 @@ class Job:
         plain = settings.tuned({})
         if self.is_link_negligible(plain.compression):
             return plain
-        best, share = plain, replace(self, bytes_a_second=_SAFE_RATE * self.bytes_a_second).compute_share
+        cautious = replace(self, bytes_a_second=_SAFE_RATE * self.bytes_a_second)
+        best, share = plain, partial(cautious.compute_share, spare_steps=_SPARE_STEPS)
         for candidate in _candidates(settings):
             if candidate.schedule.step_of(0) >= first_step:
                 if share(candidate) >= _SAFE_SHARE:

@@ -69,8 +69,8 @@ def test_ddp_is_advised_where_it_is_fast_enough(capsys):
     ("mbit", "advice"),
     [
         (1250, 'DiLoCoStrategy(sync_every=30, compression="bf16")'),
-        # At 85% of the rate int8 takes 2.09 s of a round's 14.4, and four fragments hide 1.92.
-        (120, 'DiLoCoStrategy(sync_every=30, compression="int8", fragments=4, overlap_steps=1)'),
+        # At 85% of the rate int8 takes 2.09 s of a round's 14.4, and four fragments hide 2.4 with two steps.
+        (120, 'DiLoCoStrategy(sync_every=30, compression="int8", fragments=4, overlap_steps=2)'),
         (0.1, "accumulate_grad_batches"),
     ],
 )

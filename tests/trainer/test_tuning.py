@@ -33,7 +33,7 @@ def options_of(settings):
 def chosen(mbit, round_trip=0.0, first_step=5, **given):
     """For 10 MB and steps of 0.1 s, where a round of 30 may lose 93 ms. Arithmetic takes 11 ms, or 20 to compress.
 
-    `mbit` is the part of the link that the choice counts on.
+    `mbit` is the part of the link that the choice counts on. It counts on all but 75 ms of an overlap.
     """
     link = {"bytes_a_second": mbit / 8e-6 / 0.85, "round_trip_seconds": round_trip}
     job = PlannedJob(parameters=2_500_000, replicas=2, step_seconds=0.1, pass_seconds=0.001, **link)
@@ -45,15 +45,15 @@ def test_the_mildest_options_that_hide_the_link_are_chosen():
     assert chosen(1000) == {}  # 80 ms
     assert chosen(800) == {"compression": "bf16"}
     assert chosen(160) == {"compression": "int4"}  # 66 ms
-    # The round trips take 250 ms whatever the bytes. Two steps hide all but 75 ms of int8's time, and 63 of int4's.
-    assert chosen(800, round_trip=0.1) == {"compression": "int4", "overlap_steps": 2}
-    # int4 takes 1.06 s, and four fragments hide 1.2 s.
-    assert chosen(10) == {"compression": "int4", "fragments": 4, "overlap_steps": 3}
-    assert chosen(5) == {"sync_every": 50, "compression": "int4", "fragments": 4, "overlap_steps": 5}
+    # The round trips take 250 ms whatever the bytes. Three steps hide all but 75 ms of bf16's time, and 50 of int8's.
+    assert chosen(800, round_trip=0.1) == {"compression": "int8", "overlap_steps": 3}
+    # Four fragments hide 0.9 s with three steps, and 1.3 s with four. int4 takes 0.89 s, and then 1.06 s.
+    assert chosen(12) == {"compression": "int4", "fragments": 4, "overlap_steps": 3}
+    assert chosen(10) == {"sync_every": 50, "compression": "int4", "fragments": 4, "overlap_steps": 4}
 
 
 def test_what_the_user_has_set_stays():
-    assert chosen(500, compression=None) == {"overlap_steps": 1}
+    assert chosen(500, compression=None) == {"fragments": 4, "overlap_steps": 1}  # hides 100 of 160 ms
     assert chosen(5, sync_every=30) == {"compression": "int4", "fragments": 4, "overlap_steps": 3}
     assert chosen(20, outer_backend="nccl") == {"sync_every": 200, "compression": "int4"}
     assert chosen(800, overlap_steps=40) == {"sync_every": 41, "overlap_steps": 40}
