@@ -58,7 +58,7 @@ def test_what_the_user_has_set_stays():
     assert chosen(20, outer_backend="nccl") == {"sync_every": 200, "compression": "int4"}
     assert chosen(800, overlap_steps=40) == {"sync_every": 41, "overlap_steps": 40}
     # With four fragments of 12 steps, a sync would have been due at step 3.
-    assert chosen(1, sync_every=12)["fragments"] == 2
+    assert [chosen(20, first_step=step, sync_every=12)["fragments"] for step in (3, 5)] == [4, 2]
     assert DiLoCoStrategy(tune=True, **PLAIN).settings.to_tune == DiLoCoStrategy().settings.to_tune == ()
     with pytest.raises(ValueError, match="`tune` must be True or False"):
         DiLoCoStrategy(tune="yes")
