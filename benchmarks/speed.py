@@ -96,14 +96,15 @@ def compare(
         for method, count in rounds.items()
         for its in ([[mbit] for mbit in rates] if method == AUTO else [rates])
     ]
-    plan = [baseline := (NO_SYNC, [UNCAPPED_MBIT]), *plan, baseline]
+    plan = [baseline := (NO_SYNC, [UNCAPPED_MBIT] * max(rounds.values())), *plan, baseline]
     with far_hosts(UNCAPPED_MBIT, round_trip_ms) as link:
         before, *measured, after = ranks.run(measure, 2, link, plan, batch_size, model, nodes=2, timeout=3600)[0]
-    step_seconds, forward_seconds, _ = map(statistics.mean, zip(*before[0], *after[0], strict=True))
-    report.show("milliseconds a step without sync", 1000 * step_seconds)
+    unsynced = [*before[0], *after[0]]
+    step_per_forward = statistics.median(wall / forward for wall, forward, _ in unsynced)
+    report.show("milliseconds a step without sync", 1000 * statistics.median(wall for wall, _, _ in unsynced))
     job = {"model_bytes": bytes_of(Transformer(**model)), "batch_size": batch_size, "round_trip_ms": round_trip_ms}
     return [
-        {"method": method, "settings": options, **job} | _figures(mbit, its, windows, step_seconds / forward_seconds)
+        {"method": method, "settings": options, **job} | _figures(mbit, its, windows, step_per_forward)
         for (method, its), (windows, options) in zip(plan[1:-1], measured, strict=True)
         for mbit in dict.fromkeys(its)
     ]
@@ -129,7 +130,7 @@ def main() -> None:
     parser.add_argument("--round-trip-ms", type=int, nargs="+", default=[0, 100])
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--rounds", type=int, default=1, help="at each link speed")
-    parser.add_argument("--auto-rounds", type=int, default=5, help=f"the same for {AUTO}")
+    parser.add_argument("--auto-rounds", type=int, default=15, help=f"the same for {AUTO}")
     parser.add_argument("--batch-size", type=int, default=BATCH_SIZE, help="choose it for steps of about 160 ms")
     options = parser.parse_args()
     rounds = {method: options.auto_rounds if method == AUTO else options.rounds for method in options.methods}
