@@ -20,7 +20,8 @@ _SAFE_SHARE = 0.97
 _SAFE_RATE = 0.85
 # The overlap that a choice keeps in reserve: replicas reach a sync apart, and a transfer shares the CPU with training.
 _SPARE_STEPS = 0.75
-# A sync's own arithmetic in passes over the weights, without and with compression. From docs/benchmarks.md.
+# What a sync takes from training, in passes over the weights, without and with compression. These are cautious:
+# on some CPUs the arithmetic alone takes half as many.
 _PASSES, _PASSES_TO_COMPRESS = 11, 20
 # One for the header, one for the two legs, and half for Gloo's handshake.
 _ROUND_TRIPS = 2.5
