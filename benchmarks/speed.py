@@ -129,7 +129,7 @@ def main() -> None:
     parser.add_argument("--mbit", type=int, nargs="+", default=[1000, 100, 20], help="where to compare the methods")
     parser.add_argument("--round-trip-ms", type=int, nargs="+", default=[0, 100])
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
-    parser.add_argument("--rounds", type=int, default=1, help="at each link speed")
+    parser.add_argument("--rounds", type=int, default=3, help="at each link speed")
     parser.add_argument("--auto-rounds", type=int, default=15, help=f"the same for {AUTO}")
     parser.add_argument("--batch-size", type=int, default=BATCH_SIZE, help="choose it for steps of about 160 ms")
     options = parser.parse_args()
