@@ -4,7 +4,7 @@ from benchmarks import report
 from benchmarks.speed import compare
 
 MODEL = {"width": 192, "depth": 3}
-ROUNDS = {"ddp": 1, "diloco": 1, "diloco-int4-streaming": 1}
+ROUNDS = dict.fromkeys(["ddp", "diloco", "diloco-int4-streaming"], 5)
 # Mbit/s, by the milliseconds of a round trip.
 LINKS = {0: (200, 50, 8), 40: (200, 50), 200: (300, 30)}
 
