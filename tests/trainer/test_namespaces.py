@@ -181,6 +181,7 @@ RENAMED = {
         "trainer/test_idioms",
         "trainer/test_faults trainer/test_unusual_modules",
         "checkpoint/test_exact_resume",
+        "checkpoint/test_data_position",
         "checkpoint/test_saving checkpoint/test_preemption",
     ],
 )
