@@ -75,10 +75,8 @@ def take_snapshot(run: LiveRun, checkpoint: dict[str, Any], resumable: bool) -> 
             own += [part._replace(kind=f"inner/{index}/{part.kind}") for part in slices]
     if replica.is_sharded and position.replica == 0:
         outer = values.get("outer", {"by_name": {"tracked": {}, "global_buffers": {}}})["by_name"]
-        whole = live_state(replica.model)
-        kept = {
-            name: value for name, value in outer["global_buffers"].items() if name in persistent_buffers(replica.model)
-        }
+        whole, persistent = live_state(replica.model), persistent_buffers(replica.model)
+        kept = {name: value for name, value in outer["global_buffers"].items() if name in persistent}
         values["shards"] = describe_shards(whole | kept, replica.parameters)
         untracked = [
             item for item in replica.parameters if item.name not in outer["tracked"] and item.holders.rank == 0

@@ -59,11 +59,16 @@ class Buffers:
     def is_frozen(self, name: str) -> bool:
         return name in self._frozen
 
-    def knows(self, name: str) -> bool:
-        owner, _, attribute = name.rpartition(".")
-        module = dict(self._model.named_modules()).get(owner)
-        is_parameter = isinstance(getattr(module, attribute, None), nn.Parameter)
-        return name in self._frozen or (hasattr(module, attribute) and not is_parameter)
+    def known(self, named: Mapping[str, Tensor]) -> NamedTensors:
+        """Those that this model has a place for."""
+        modules = dict(self._model.named_modules())
+
+        def has_place(name: str) -> bool:
+            owner, _, attribute = name.rpartition(".")
+            module = modules.get(owner)
+            return hasattr(module, attribute) and not isinstance(getattr(module, attribute), nn.Parameter)
+
+        return {name: value for name, value in named.items() if name in self._frozen or has_place(name)}
 
     def fits(self, name: str, value: Tensor) -> bool:
         """False for a frozen parameter's shard of another layout."""
@@ -81,7 +86,7 @@ class Buffers:
         for name, value in values.items():
             if name in live and local(live[name]).shape == value.shape:
                 local(live[name]).copy_(value)
-            elif name not in self._transient and self.knows(name):
+            elif name not in self._transient and self.known({name: value}):
                 owner, _, attribute = name.rpartition(".")
                 device = next(self._model.parameters(), value).device
                 setattr(self._model.get_submodule(owner), attribute, value.to(device, copy=True))
@@ -155,7 +160,7 @@ class Buffers:
         return merge(changes, [1] * len(changes), self.kept, self._transient)
 
     def adopt(self, merged: NamedTensors) -> None:
-        self.kept.update({name: value for name, value in merged.items() if self.knows(name)})
+        self.kept.update(self.known(merged))
         self.overrides = {name: its for name, its in self.overrides.items() if not its[1]}
         self.write_local(self.global_values)
 

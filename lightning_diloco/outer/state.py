@@ -132,6 +132,7 @@ def restore(
     )
 
     def read_segments() -> None:
+        scalars = parameters.keys_of(values["scalars"])
         for segment in weights.segments:
             _fill("global", segment, 0, segment.weights, read)
             pending = torch.zeros_like(segment.weights) if segment.staged is None else segment.staged
@@ -145,7 +146,7 @@ def restore(
                 for kind, position, error in _errors(bucket) if keeps_errors else ():
                     _fill(kind, segment, position, error, read)
                 if keeps_optimizer:
-                    _restore_optimizer(segment, bucket, parameters.keys_of(values["scalars"]), read, outer_keys)
+                    _restore_optimizer(segment, bucket, scalars, read, outer_keys)
 
     # Reading can fail on one rank alone, so it ends before the first collective.
     gather_or_raise(loop.groups.world, read_segments)
@@ -156,9 +157,7 @@ def restore(
     misfits = {name for name, value in stored_buffers.items() if not weights.buffers.fits(name, value)}
 
     def own(named: dict[str, Tensor]) -> dict[str, Tensor]:
-        return {
-            name: value.clone() for name, value in named.items() if weights.buffers.knows(name) and name not in misfits
-        }
+        return {name: value.clone() for name, value in weights.buffers.known(named).items() if name not in misfits}
 
     weights.buffers.adopt(own(by_name["global_buffers"] | ({} if keeps_round else by_name["pending_buffers"])))
     if keeps_round:
