@@ -5,12 +5,10 @@ from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from lightning_diloco.comm.buckets import MB
 from lightning_diloco.comm.tensors import flat_views, local, local_reals, reshard
-from lightning_diloco.exchange.store import payloads
 from lightning_diloco.exchange.store.conversion import extent_of
 from lightning_diloco.exchange.store.digests import digests_of
 from lightning_diloco.exchange.store.records import FrozenSet, RunRecord, UnusableError
@@ -64,11 +62,7 @@ class FrozenBase:
             if self._team.rank == 0 and transfers.await_uploads(record.folder, len(slices), lambda: False):
                 self._site.files.write(f"{record.folder}.json", record.dump())
 
-        for wave, own in router.waves(slices):
-            values = own and torch.empty(own.size, dtype=own.dtype, device="cpu")
-            router.gather(wave, read, values)
-            if own is not None and values is not None:
-                spool.put(own.number, payloads.pack_values(values))
+        router.gather_into(spool, slices, read)
         record = FrozenSet(*self._job, self._serial, mask, len(slices))
         return self._team.clock.submit(upload)
 
@@ -98,8 +92,7 @@ class FrozenBase:
         numbers = [each.number for each in slices if self._team.owner(each.number) == self._team.rank]
         spool = self._team.on_each(partial(self._site.transfers.download, record.folder, numbers))
         router = Router(self._team, self._model.shapes, [*map(extent_of, held)])
-        for wave, own in router.waves(slices):
-            router.scatter(wave, own and payloads.unpack_values(spool.take(own.number), own.dtype), write)
+        router.scatter_from(spool, slices, write)
 
     def _held(self, names: Collection[str]) -> list[LocalParameter]:
         reshard(self._weights.model)

@@ -9,7 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_diloco.exchange.store import payloads
 from lightning_diloco.exchange.store.slices import Slice, Span
+from lightning_diloco.exchange.store.spool import Spool
 from lightning_diloco.exchange.store.team import Team
 
 # Is given one of this rank's extents by its position, a range counted from its start, and the values of that range.
@@ -72,6 +74,18 @@ class Router:
         for _, members in groupby(slices, key=lambda each: self._team.wave(each.number)):
             wave = {self._team.owner(each.number): each for each in members}
             yield wave, wave.get(self._team.rank)
+
+    def gather_into(self, spool: Spool, slices: Sequence[Slice], read: Access) -> None:
+        """Pack this rank's slices as they are, with no codec."""
+        for wave, own in self.waves(slices):
+            values = own and torch.empty(own.size, dtype=own.dtype, device="cpu")
+            self.gather(wave, read, values)
+            if own is not None and values is not None:
+                spool.put(own.number, payloads.pack_values(values))
+
+    def scatter_from(self, spool: Spool, slices: Sequence[Slice], write: Access) -> None:
+        for wave, own in self.waves(slices):
+            self.scatter(wave, own and payloads.unpack_values(spool.take(own.number), own.dtype), write)
 
     def gather(self, wave: Mapping[int, Slice], read: Access, out: Tensor | None) -> None:
         """Fill `out` with this rank's slice. `read` fills the values that it is given."""

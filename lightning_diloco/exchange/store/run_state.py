@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_diloco.comm.tensors import local_reals
 from lightning_diloco.exchange.store import payloads
 from lightning_diloco.exchange.store.clock import Clock
 from lightning_diloco.exchange.store.digests import ZEROS, digests_of
@@ -147,7 +148,7 @@ class RunState:
             riding = self._team.share({name: self.buffers[name] for name in thawed if name in self.buffers})
             for piece in (piece for piece in self.pieces if piece.extent.name in riding):
                 name, _, _, start, stop = piece.extent
-                whole = torch.view_as_real(riding[name]) if riding[name].is_complex() else riding[name]
+                whole = local_reals(riding[name])
                 piece.weights.copy_(whole.reshape(-1)[piece.extent.positions(start, stop, self.model.shapes[name], 0)])
             pieces = [piece for piece in self.pieces if piece.extent.name in thawed - riding.keys()]
             parts = ((p.extent.name, p.weights.to(self.model.dtypes[p.extent.name].to_real())) for p in pieces)
@@ -191,9 +192,7 @@ class RunState:
         self.refresh(self.model.named(snapshot.manifest.tracked))
         self._clear_optimizer()
         for key, cut in self._snapshot_slices(snapshot.head, snapshot.keys):
-            for wave, own in self.router.waves(cut):
-                values = own and payloads.unpack_values(slices.take(own.number), own.dtype)
-                self.router.scatter(wave, values, partial(write, key))
+            self.router.scatter_from(slices, cut, partial(write, key))
         groups, scalars = payloads.unpack(slices.take(0)) if self._team.rank == 0 else ({}, {})
         self.buffers, self._buffers_digest = groups.pop("buffer", {}), ""
         for key, values_by_name in groups.items():
@@ -213,11 +212,7 @@ class RunState:
         by_rank = self._team.gather((own_keys, {name: its for name, its in self._scalars.items() if name in held}))
         keys, spool = sorted({key for its, _ in by_rank for key in its} - {GLOBAL}), DiskSpool()
         for key, cut in self._snapshot_slices(head, keys):
-            for wave, own in self.router.waves(cut):
-                values = own and torch.empty(own.size, dtype=own.dtype, device="cpu")
-                self.router.gather(wave, partial(read, key), values)
-                if own is not None and values is not None:
-                    spool.put(own.number, payloads.pack_values(values))
+            self.router.gather_into(spool, cut, partial(read, key))
         if self._team.rank == 0:
             groups, plain = {"buffer": self.buffers}, dict[str, OptimizerState]()
             for name, state in (item for _, its in by_rank for item in its.items()):
@@ -289,7 +284,7 @@ class WholeTensors:
         size, shape = self._model.size(name), self._model.shapes[name]
         weights = torch.zeros(size, dtype=self._model.outer_dtype(name), device="cpu")
         if (given := self._values.get(name)) is not None:
-            weights.copy_((torch.view_as_real(given) if given.is_complex() else given).reshape(-1))
+            weights.copy_(local_reals(given).reshape(-1))
         bucket = Bucket(0, size, size, (0, size), {})
         return Piece(Extent(name, (0,) * len(shape), shape, 0, size), weights, bucket, slice(0, size))
 
