@@ -24,7 +24,7 @@ from lightning_diloco.checkpoint.storage_waits import gather_from_storage, on_fi
 from lightning_diloco.checkpoint.stored_weights import is_hyperparameter_key
 from lightning_diloco.checkpoint.upload import StagedPart, Staging, Upload
 from lightning_diloco.comm.context import Context
-from lightning_diloco.comm.groups import gather_or_raise
+from lightning_diloco.comm.groups import gather_or_raise, run_or_raise
 from lightning_diloco.comm.tensors import reshard
 from lightning_diloco.comm.world import warn_on_first_rank
 from lightning_diloco.outer.header import Flag
@@ -191,10 +191,10 @@ class Saver:
                 self.seconds = time.monotonic() - started
                 self._clean_up(target, claim, manifest, request.removals)
 
-            snapshot, parts = self._snapshot(run, checkpoint, resumable), []
+            snapshot = self._snapshot(run, checkpoint, resumable)
             main, is_sharded = checkpoint | extras, run.replica.is_sharded
-            gather_or_raise(world, lambda: parts.append(self._stage(snapshot, main, manifest, is_sharded)))
-            self._in_flight = Upload(target.catalog, parts[0], claim.check, after_commit), target, request
+            part = run_or_raise(world, partial(self._stage, snapshot, main, manifest, is_sharded))
+            self._in_flight = Upload(target.catalog, part, claim.check, after_commit), target, request
             if not request.in_background:
                 self.wait()
                 self._staging = Staging()
@@ -206,8 +206,7 @@ class Saver:
     def _snapshot(self, run: LiveRun, checkpoint: dict[str, Any], resumable: bool) -> RankSnapshot:
         """The snapshot holds collectives, so the user's code, which may fail on one rank alone, runs before it."""
         reshard(run.replica.model)
-        progress: dict[str, Any] = {}
-        gather_or_raise(self._world, lambda: progress.update(run.progress() if resumable else {}))
+        progress = run_or_raise(self._world, lambda: run.progress() if resumable else {})
         return take_snapshot(run._replace(progress=lambda: progress), checkpoint, resumable)
 
     def _stage(

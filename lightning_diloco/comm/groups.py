@@ -101,3 +101,10 @@ def gather_or_raise(context: Context, action: Callable[[], T]) -> list[T]:
         if report:
             raise report[0](f"{report[1]} (on rank {rank})")
     return [cast(T, result) for result, _ in outcomes]
+
+
+def run_or_raise(context: Context, action: Callable[[], T]) -> T:
+    """Like `gather_or_raise`, but each rank keeps its own result, which may thus be large or unpicklable."""
+    own: list[T] = []
+    gather_or_raise(context, lambda: own.append(action()))
+    return own[0]

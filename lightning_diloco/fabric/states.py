@@ -18,7 +18,7 @@ from lightning_diloco.checkpoint.rank_snapshot import LiveRun
 from lightning_diloco.checkpoint.saver import Saver
 from lightning_diloco.checkpoint.sources import Destination, SaveSource
 from lightning_diloco.checkpoint.storage_waits import gather_from_storage, on_first_rank
-from lightning_diloco.comm.groups import gather_or_raise
+from lightning_diloco.comm.groups import gather_or_raise, run_or_raise
 from lightning_diloco.fabric.compat import OpenFabricStrategy
 from lightning_diloco.fabric.members import overlap
 from lightning_diloco.fabric.run import FabricRun
@@ -63,9 +63,9 @@ class States:
         is_resumable = bool(optimizers) and has_all_models
         if is_resumable:
             run.start()
-        values, weights = {}, self._global_weights({key: state[key] for key in models}, filters)
+        weights = self._global_weights({key: state[key] for key in models}, filters)
         others = {key: value for key, value in state.items() if key not in models}
-        gather_or_raise(self._world, lambda: values.update(self._strategy.plain_values(others, filters)))
+        values = run_or_raise(self._world, partial(self._strategy.plain_values, others, filters))
         self._warn_of_gaps(values, bool(models), bool(optimizers), is_resumable)
 
         own = {key: value for key, value in values.items() if key not in optimizers}
@@ -88,11 +88,10 @@ class States:
 
     def _global_weights(self, models: dict[str, Any], filters: dict[str, Any]) -> dict[str, Any]:
         """Only the first rank's are written."""
-        run, weights = self._run, {}
+        run = self._run
         with run.global_weights() if models and run.groups.position.replica == 0 else nullcontext():
             values = partial(self._strategy.plain_values, models, filters)
-            gather_or_raise(self._world, lambda: weights.update({} if self._world.rank else _on_host(values())))
-        return weights
+            return run_or_raise(self._world, lambda: {} if self._world.rank else _on_host(values()))
 
     def _warn_of_gaps(self, values: dict[str, Any], has_models: bool, has_optimizers: bool, is_resumable: bool) -> None:
         loop = self._run.loop

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from lightning_diloco.comm.context import Context
-from lightning_diloco.comm.groups import Groups, gather_or_raise
+from lightning_diloco.comm.groups import Groups, gather_or_raise, run_or_raise
 from lightning_diloco.comm.tensors import fsdp_modules, gather_around, is_dtensor, local, parameters_of, reshard
 from lightning_diloco.replica import gradients
 from lightning_diloco.replica.agreement import describe_model, require_same
@@ -79,8 +79,8 @@ class Replica:
 
     def describe(self) -> None:
         """Call when the parameters have their final place and dtype."""
-        gather_or_raise(self.groups.world, lambda: bool(describe_model(self.model)))
-        require_same("models", describe_model(self.model), self.groups.world, self.groups.position.stage)
+        description = run_or_raise(self.groups.world, lambda: describe_model(self.model))
+        require_same("models", description, self.groups.world, self.groups.position.stage)
         split = split_of(self.model)
         self.ties = split.ties if split else []
         self.parameters = describe_parameters(self.model, self.groups, self.ties)

@@ -7,7 +7,7 @@ from functools import partial
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lightning_diloco.comm.groups import gather_or_raise
+from lightning_diloco.comm.groups import run_or_raise
 from lightning_diloco.comm.world_defaults import hook_state_in_replica
 from lightning_diloco.comm.world_traffic import WorldTraffic
 from lightning_diloco.outer.loop import Loop
@@ -20,13 +20,13 @@ from lightning_diloco.trainer.compat.ddp_strategy import OpenDDPStrategy
 def comm_hook_in_replica(strategy: OpenDDPStrategy, replica: Replica) -> AbstractContextManager[None]:
     """Enter before the DDP wrapper is built."""
     (hook, state), groups = strategy.comm_hook, replica.groups
-    gather_or_raise(groups.world, lambda: bool(hook_state_in_replica(state, groups)))
+    state = run_or_raise(groups.world, partial(hook_state_in_replica, state, groups))
     if hook is not None and not replica.needs_ddp:
         rank_zero_warn(
             "`ddp_comm_hook` has no effect: it acts on DDP inside a replica, and this layout has none. "
             "To send less between replicas, set `compression`."
         )
-    return strategy.with_comm_hook_state(hook_state_in_replica(state, groups))
+    return strategy.with_comm_hook_state(state)
 
 
 @contextmanager

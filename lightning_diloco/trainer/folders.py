@@ -12,7 +12,7 @@ from lightning_diloco.checkpoint.saver import Saver
 from lightning_diloco.checkpoint.search import Candidate
 from lightning_diloco.checkpoint.storage_waits import on_first_rank
 from lightning_diloco.comm.context import Context
-from lightning_diloco.comm.groups import gather_or_raise
+from lightning_diloco.comm.groups import run_or_raise
 from lightning_diloco.replica.layout import Layout
 from lightning_diloco.storage.folder import Folder
 from lightning_diloco.storage.urls import checked_url
@@ -27,7 +27,7 @@ class Folders:
         self._trainer, self._layout, self._world, self._saver = trainer, layout, world, saver
         self._fitting = trainer.state.fn == TrainerFn.FITTING
         self._writes = self._fitting and not is_dry_run(trainer)
-        root = gather_or_raise(world, lambda: checked_url(trainer.default_root_dir))[world.rank]
+        root = run_or_raise(world, lambda: checked_url(trainer.default_root_dir))
         self._default = layout.own_folder(os.path.join(root, "checkpoints"))
         for callback in of_kind(self._trainer, CheckpointMixin):
             callback.dirpath = callback.dirpath or self._default
