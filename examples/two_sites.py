@@ -24,10 +24,11 @@ class PrintPerplexity(L.Callback):
         )
 
 
-def train(url: str, replica: int, steps: int) -> None:
+def train(url: str, replica: int, steps: int, grace_seconds: float) -> None:
     L.seed_everything(0)
+    exchange = StoreExchange(f"{url}/store", replica=replica, replicas=2, grace_seconds=grace_seconds)
     trainer = L.Trainer(
-        strategy=DiLoCoStrategy(sync_every=30, exchange=StoreExchange(f"{url}/store", replica=replica, replicas=2)),
+        strategy=DiLoCoStrategy(sync_every=30, exchange=exchange),
         accelerator="cpu",
         devices=1,
         max_steps=steps,
@@ -47,9 +48,10 @@ def main() -> None:
     parser.add_argument("--url", default="runs/two_sites")
     parser.add_argument("--replica", type=int, choices=[0, 1])
     parser.add_argument("--steps", type=int, default=900)
+    parser.add_argument("--grace-seconds", type=float, default=60.0, help="how long a site waits for the other")
     options = parser.parse_args()
     if options.replica is not None:
-        train(options.url, options.replica, options.steps)
+        train(options.url, options.replica, options.steps, options.grace_seconds)
         return
     command = [sys.executable, "-m", "examples.two_sites", *sys.argv[1:]]
     # One thread each, because the two share this machine's cores.

@@ -12,7 +12,8 @@ from lightning_diloco.exchange.store import StoreExchange, describe_run, read_gl
 from tests.system.commands import ROOT, run
 from tests.training import assert_identical
 
-EXAMPLE = [sys.executable, "-m", "examples.two_sites", "--steps=60"]
+# With a short grace time, a site that the other tests slow down would cut its round short.
+EXAMPLE = [sys.executable, "-m", "examples.two_sites", "--steps=60", "--grace-seconds=600"]
 
 
 def assert_one_model(output, url):
