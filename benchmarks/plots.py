@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from benchmarks import replicas, report
+from benchmarks.runs import Runs
 
 STYLES = {
     "diloco-auto": {"label": "lightning-diloco, diloco_auto", "color": "#cc79a7", "linewidth": 2.6},
@@ -57,14 +58,16 @@ def draw_time_to_loss(figure: Figure) -> None:
 
 def draw_replicas(figure: Figure) -> None:
     axes = figure.subplots()
-    means, counts = replicas.mean_losses(report.load("replicas_text")[0]["runs"]), list(replicas.WINDOWS)
+    runs = Runs("replicas_text")
+    counts = list(replicas.WINDOWS)
     for method, style in (
-        ("mean", STYLES["diloco"] | {"label": 'merge="mean"'}),
-        ("isotropic", STYLES["diloco-int4-streaming"] | {"label": 'merge="isotropic"'}),
+        ("spectral", STYLES["diloco-int4-streaming"] | {"label": "lightning-diloco, defaults"}),
+        ("mean", STYLES["diloco"] | {"label": 'lightning-diloco, merge="mean"'}),
         ("ddp", STYLES["ddp"]),
     ):
-        points = [(n, loss) for (its, n, lr), loss in means.items() if (its, lr) == (method, replicas.LEARNING_RATE)]
-        axes.plot(*zip(*points, strict=True), marker="o", **style)
+        axes.plot(counts, [replicas.text_loss(runs, method, count) for count in counts], marker="o", **style)
+    best = [replicas.text_loss(runs, "ddp", count, replicas.best_ddp_rate(runs, count)) for count in counts]
+    axes.plot(counts, best, marker="o", linestyle=":", **STYLES["ddp"] | {"label": "DDP at its best learning rate"})
     axes.set_xscale("log")
     axes.set_xticks(counts, list(map(str, counts)))
     axes.minorticks_off()

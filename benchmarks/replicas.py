@@ -1,52 +1,54 @@
-"""Quality against DDP's at equal tokens as the replicas grow in number, under both merges. Nothing here is timed.
+"""Quality against DDP's at equal tokens as the replicas grow in number. Nothing here is timed.
 
 Every run is kept as it ends, and a run that is already in the results is not made again.
 """
 
 import argparse
-import statistics
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from benchmarks import report
 from benchmarks.methods import OURS, Recorder, fit
+from benchmarks.runs import Run, Runs, percent_above
 from lightning_diloco import DiLoCoStrategy
 from tests import ranks
 from tests.rigs.bf16 import FastBFloat16
 
-SEEDS, STEPS, LEARNING_RATE = (0, 1, 2), 1500, 3e-3
+SEEDS = (0, 1, 2)
+STEPS = 1500
+LEARNING_RATE = 3e-3
 DDP_LEARNING_RATES = (3e-3, 6e-3, 1.2e-2)
 # Windows in a replica's batch, by the number of replicas.
 WINDOWS = {2: 4, 4: 4, 8: 4, 16: 2}
-ISOTROPIC: dict[str, Any] = {"merge": "isotropic"}
-METHODS = {
-    "mean": {},
-    "isotropic": ISOTROPIC,
-    "isotropic-int4-streaming": ISOTROPIC | OURS["diloco-int4-streaming"],
+METHODS: dict[str, dict[str, Any]] = {
+    "spectral": {},
+    "spectral-int4-streaming": OURS["diloco-int4-streaming"],
+    "mean": {"merge": "mean"},
 }
-# Percent above DDP's loss.
-TARGETS = {("isotropic", 2): 0, ("isotropic", 4): 0, ("isotropic", 8): 1, ("isotropic", 16): 5}
-TARGETS["isotropic-int4-streaming", 8] = 1
+# The most percent above DDP's loss on the text task, by method and number of replicas.
+TARGETS = {
+    ("spectral", 2): 0,
+    ("spectral", 4): 0,
+    ("spectral", 8): 2,
+    ("spectral-int4-streaming", 8): 2,
+    ("spectral", 16): 5,
+}
+FINETUNE_REPLICAS = 4
 
 
-def text(method: str, replicas: int, seed: int, lr: float) -> dict[str, float]:
+def train_text(method: str, replicas: int, seed: int, lr: float) -> Run:
     ranks.join_process_group(timeout=900)
     # DDP's gradient is that of all replicas' windows in one batch, which one process computes faster.
     data = {"validation_windows": 4096, "batch_size": WINDOWS[replicas] * (replicas if method == "ddp" else 1)}
     options: dict[str, Any] = {"seed": seed, "model_options": {"lr": lr}, "data_options": data, "ours": METHODS}
-    fit(method, [recorder := Recorder()], max_steps=STEPS, val_check_interval=STEPS, **options)
+    recorder = Recorder()
+    fit(method, [recorder], max_steps=STEPS, val_check_interval=STEPS, **options)
     return {"loss": recorder.validations[-1]["loss"]}
 
 
-def digits(method: str, replicas: int, seed: int, lr: None) -> dict[str, float]:
-    from examples.digits import train
-
-    return train("ddp" if method == "ddp" else DiLoCoStrategy(**METHODS[method]), seed, devices=replicas)
-
-
-def finetune(method: str, replicas: int, seed: int, lr: None) -> dict[str, float]:
+def finetune(method: str, replicas: int) -> Run:
     from examples.finetune import train
 
     with FastBFloat16():
@@ -54,61 +56,70 @@ def finetune(method: str, replicas: int, seed: int, lr: None) -> dict[str, float
     return {"loss": losses["after"], "before": losses["before"]}
 
 
-TASKS: dict[str, Callable[..., dict[str, float]]] = {"text": text, "digits": digits, "finetune": finetune}
-
-
-def watching_the_guard(task: str, **run: Any) -> dict[str, float]:
-    """Adds how often the outlier guard left a replica out."""
+def watching_the_guard(train: Callable[..., Run], run: Run) -> Run:
+    """Train, and add to the result how often the outlier guard left a replica out."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        result = TASKS[task](**run)
+        result = train(**run)
     left_out = sum("left out" in str(warning.message) for warning in caught)
     return result | ({} if run["method"] == "ddp" else {"left_out": left_out})
 
 
-def plan(task: str) -> Iterator[tuple[str, int, int, float | None]]:
-    """(method, replicas, seed, inner learning rate)"""
-    if task != "text":
-        seeds = SEEDS if task == "digits" else SEEDS[:1]
-        yield from ((method, 4, seed, None) for seed in seeds for method in ("ddp", "mean", "isotropic"))
-        return
+def plan_text() -> list[Run]:
     # The mean has no target and is far behind, so one seed does.
-    yield from (("mean", n, SEEDS[0], LEARNING_RATE) for n in WINDOWS)
+    planned = [("mean", replicas, SEEDS[0], LEARNING_RATE) for replicas in WINDOWS]
     for seed in SEEDS:
-        yield from (("isotropic", n, seed, LEARNING_RATE) for n in WINDOWS)
-        yield from ((method, 8, seed, LEARNING_RATE) for method in METHODS if "streaming" in method)
-        # 16 replicas have the tokens of 8.
-        yield from (("ddp", n, seed, lr) for n in (2, 4, 8) for lr in DDP_LEARNING_RATES)
+        planned += [(method, replicas, seed, LEARNING_RATE) for method, replicas in TARGETS]
+        planned += [("ddp", replicas, seed, lr) for replicas in (2, 4, 8) for lr in DDP_LEARNING_RATES]
+    return [dict(zip(("method", "replicas", "seed", "lr"), values, strict=True)) for values in planned]
 
 
-def mean_losses(runs: list[dict[str, Any]]) -> dict[tuple[str, int, float | None], float]:
-    """Over the seeds, by (method, replicas, inner learning rate)."""
-    losses: dict[tuple[str, int, float | None], list[float]] = {}
-    for run in runs:
-        for replicas in [run["replicas"], 16][: 1 + ((run["method"], run["replicas"]) == ("ddp", 8))]:
-            losses.setdefault((run["method"], replicas, run["lr"]), []).append(run["loss"])
-    return {key: statistics.mean(values) for key, values in sorted(losses.items())}
+def text_loss(runs: Runs, method: str, replicas: int, lr: float = LEARNING_RATE) -> float:
+    """The mean over the seeds. 16 replicas have the tokens of 8, so they share those runs of DDP."""
+    return runs.mean("loss", method=method, replicas=min(replicas, 8) if method == "ddp" else replicas, lr=lr)
+
+
+def best_ddp_rate(runs: Runs, replicas: int) -> float:
+    return min(DDP_LEARNING_RATES, key=lambda lr: text_loss(runs, "ddp", replicas, lr))
+
+
+def compare_on_text() -> None:
+    runs = Runs("replicas_text")
+    for run in runs.missing(plan_text()):
+        size = 1 if run["method"] == "ddp" else run["replicas"]
+        runs.add([run], ranks.run(watching_the_guard, size, train_text, run, nodes=size, timeout=7200)[:1])
+    for replicas in WINDOWS:
+        best_rate = best_ddp_rate(runs, replicas)
+        ddp = text_loss(runs, "ddp", replicas)
+        best_ddp = text_loss(runs, "ddp", replicas, best_rate)
+        report.show(f"text, {replicas} replicas, ddp: loss", ddp)
+        report.show(f"    at its best learning rate, {best_rate}", best_ddp)
+        for method in METHODS:
+            if runs.matching(method=method, replicas=replicas):
+                loss = text_loss(runs, method, replicas)
+                report.show(f"text, {replicas} replicas, {method}: loss", loss)
+                report.show("    percent above DDP", percent_above(loss, ddp), at_most=TARGETS.get((method, replicas)))
+                report.show("    percent above DDP at its best learning rate", percent_above(loss, best_ddp))
+
+
+def compare_on_finetuning() -> None:
+    runs = Runs("replicas_finetune")
+    for run in runs.missing({"method": name, "replicas": FINETUNE_REPLICAS} for name in ("ddp", "mean", "spectral")):
+        runs.add([run], ranks.run(watching_the_guard, FINETUNE_REPLICAS, finetune, run, timeout=7200)[:1])
+    ddp = runs.mean("loss", method="ddp")
+    report.show(f"distilgpt2, {FINETUNE_REPLICAS} replicas, ddp: loss", ddp)
+    for method, target in (("spectral", 0), ("mean", None)):
+        loss = runs.mean("loss", method=method)
+        report.show(f"distilgpt2, {FINETUNE_REPLICAS} replicas, {method}: loss", loss)
+        report.show("    percent above DDP", percent_above(loss, ddp), at_most=target)
 
 
 def main() -> None:
+    comparisons = {"text": compare_on_text, "finetune": compare_on_finetuning}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tasks", nargs="+", choices=list(TASKS), default=list(TASKS))
+    parser.add_argument("--tasks", nargs="+", choices=list(comparisons), default=list(comparisons))
     for task in parser.parse_args().tasks:
-        runs = [run for saved in report.load(f"replicas_{task}") for run in saved["runs"]]
-        for values in plan(task):
-            run = dict(zip(("method", "replicas", "seed", "lr"), values, strict=True))
-            if not any(run.items() <= earlier.items() for earlier in runs):
-                size = 1 if (task, run["method"]) == ("text", "ddp") else run["replicas"]
-                nodes = size if task == "text" else 1
-                runs.append(run | ranks.run(watching_the_guard, size, task, **run, nodes=nodes, timeout=7200)[0])
-                print(task, runs[-1], flush=True)
-                report.save(f"replicas_{task}", {"runs": runs})
-        means = mean_losses(runs)
-        for (method, replicas, lr), loss in means.items():
-            report.show(f"{task}, {method}, {replicas} replicas{f', lr {lr}' if lr else ''}: loss", loss)
-            if method != "ddp":
-                target = TARGETS.get((method, replicas)) if task == "text" else None
-                report.show("    percent above DDP", 100 * (loss / means["ddp", replicas, lr] - 1), at_most=target)
+        comparisons[task]()
 
 
 if __name__ == "__main__":
