@@ -19,7 +19,9 @@ def measure(link: Link, depth: int, rounds: int) -> dict[str, Any]:
     subjects = {}
     for compression in (None, *TARGETS):
         model = wide_model(depth)
-        subjects[compression or "fp32"] = Subject(model, OuterLoop(model, sync_every=1, compression=compression).step)
+        subjects[compression or "fp32"] = Subject(
+            model, OuterLoop(model, sync_every=1, merge="mean", compression=compression).step
+        )
     return take_turns(subjects, rounds, link.sent_bytes)
 
 

@@ -24,7 +24,7 @@ def measure(link: Link, subjects_options: dict[str, dict[str, Any]], with_torchf
     subjects = {}
     for name, options in subjects_options.items():
         model = wide_model(DEPTH)
-        subjects[name] = Subject(model, OuterLoop(model, sync_every=1, **options).step)
+        subjects[name] = Subject(model, OuterLoop(model, sync_every=1, **{"merge": "mean"} | options).step)
     with ExitStack() as stack:
         if with_torchft:
             from benchmarks.peers import torchft_diloco

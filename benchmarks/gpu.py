@@ -16,11 +16,15 @@ from benchmarks import report
 from examples.text import VOCABULARY
 from examples.transformer import Transformer
 from lightning_diloco import DiLoCoStrategy
+from lightning_diloco.outer.rule import RULES
 from tests import ranks
 from tests.rigs.device import DEVICE, ON_CUDA, devices_of, require_device
 
+# They have more syncs than the later ones, and warm the device up.
+OPENING_ROUNDS = len(RULES["spectral"].opening)
 SYNCS: dict[str, dict[str, Any]] = {
     "uncompressed": {},
+    "the plain mean": {"merge": "mean"},
     "offload": {"offload": True},
     "int4": {"compression": "int4"},
     "int4, streaming": {"compression": "int4", "fragments": 2, "overlap_steps": 1},
@@ -74,9 +78,9 @@ def peak_bytes() -> int:
 
 
 def measure(options: argparse.Namespace, strategy: dict[str, Any] | None, barrier: Barrier) -> dict[str, Any]:
-    """`strategy` is None for plain Lightning. The first round warms up, and a last step applies an overlapped sync."""
+    """`strategy` is None for plain Lightning. A last step applies an overlapped sync."""
     torch.manual_seed(0)
-    replicas, steps = barrier.parties, (options.rounds + 1) * options.sync_every
+    replicas, steps = barrier.parties, (OPENING_ROUNDS + options.rounds) * options.sync_every
     model = Transformer(options.width, options.depth, heads=16, context=options.context, lr=3e-4)
     tokens = torch.randint(VOCABULARY, (replicas * (steps + 1) * options.batch_size, options.context + 1))
     stopwatch, placed = Stopwatch(options.sync_every), {"parallel_devices": devices_of(range(replicas))}
@@ -96,7 +100,7 @@ def measure(options: argparse.Namespace, strategy: dict[str, Any] | None, barrie
         enable_model_summary=False,
     )
     trainer.fit(model, DataLoader(TensorDataset(tokens[:, :-1], tokens[:, 1:]), options.batch_size))
-    counted = slice(1, options.rounds + 1)
+    counted = slice(OPENING_ROUNDS, OPENING_ROUNDS + options.rounds)
     return {
         "hardware": torch.cuda.get_device_name() if ON_CUDA else "CPU",
         "parameters": sum(parameter.numel() for parameter in model.parameters()),

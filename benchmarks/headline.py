@@ -13,7 +13,7 @@ import lightning as L
 import torch.distributed as dist
 
 from benchmarks import report
-from benchmarks.methods import AUTO, fit, options_of, stop_after_this_step
+from benchmarks.methods import AUTO, fit, options_of, stop_after_this_step, warmup_steps
 from benchmarks.probes import bytes_of
 from benchmarks.speed import BATCH_SIZE, MODEL, MOST_STEPS
 from examples.transformer import Transformer
@@ -32,9 +32,7 @@ class Switch(L.Callback):
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
         self.options = options = options_of(trainer)
-        # The first round isn't counted, and windows begin where no exchange is in flight.
-        warmup = options["sync_every"] + options["overlap_steps"]
-        window, offset = divmod(trainer.global_step - warmup, options["sync_every"])
+        window, offset = divmod(trainer.global_step - warmup_steps(trainer), options["sync_every"])
         if window >= 0 and offset == 0:
             dist.barrier()
             self.readings.append((time.perf_counter(), self._link.sent_bytes() / 2))

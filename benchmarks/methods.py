@@ -75,6 +75,12 @@ def options_of(trainer: L.Trainer) -> dict[str, Any]:
     return {name: getattr(loop.settings, name) for name in TUNABLE} if loop else {}
 
 
+def warmup_steps(trainer: L.Trainer) -> int:
+    """After so many steps the opening, or else the first round, is over, and no exchange is in flight."""
+    schedule = trainer.strategy.loop.schedule
+    return max(1, len(schedule.opening)) * schedule.sync_every + schedule.overlap_steps
+
+
 def stop_after_this_step(trainer: L.Trainer) -> None:
     """`should_stop` would run on until the next sync."""
     trainer.fit_loop.epoch_loop.max_steps = trainer.global_step + 1

@@ -15,7 +15,7 @@ import lightning as L
 import torch.distributed as dist
 
 from benchmarks import report
-from benchmarks.methods import AUTO, METHODS, NO_SYNC, SYNC_EVERY, fit, options_of, stop_after_this_step
+from benchmarks.methods import AUTO, METHODS, NO_SYNC, SYNC_EVERY, fit, options_of, stop_after_this_step, warmup_steps
 from benchmarks.probes import bytes_of, largest
 from examples.transformer import Transformer
 from tests import ranks
@@ -44,8 +44,7 @@ class Meter(L.Callback):
 
     def on_train_batch_start(self, trainer: L.Trainer, *_: Any) -> None:
         self.options, lengths, window = options_of(trainer), self.lengths(), len(self.readings)
-        # The first round isn't counted, and windows begin where no exchange is in flight.
-        warmup = 3 if self._method in ("ddp", NO_SYNC) else lengths[0] + self.options.get("overlap_steps", 0)
+        warmup = warmup_steps(trainer) if self.options else 3 if self._method in ("ddp", NO_SYNC) else lengths[0]
         if trainer.global_step == warmup + sum(lengths[:window]):
             self.readings.append((time.perf_counter(), self._forward_seconds, self._link.sent_bytes() / 2))
             self.shape([*self._rates, UNCAPPED_MBIT][window])
@@ -67,7 +66,7 @@ def time_windows(
 ) -> tuple[list[Window], dict[str, Any]]:
     """A round at each of `rates`, and the options that this package ran with."""
     meter = Meter(link, method, rates)
-    meter.shape(rates[0] if method == AUTO else UNCAPPED_MBIT)  # the first round runs uncapped, unless it tunes
+    meter.shape(rates[0] if method == AUTO else UNCAPPED_MBIT)  # the warm-up runs uncapped, unless it tunes
     dist.barrier()
     limits = {"max_steps": MOST_STEPS, "limit_val_batches": 0}
     fit(method, [meter], address=address, model_options=model, data_options={"batch_size": batch_size}, **limits)

@@ -1,4 +1,4 @@
-"""One uncompressed sync on loopback, against a bare all-reduce and torchft, and as the model grows."""
+"""One uncompressed sync of the mean on loopback, against a bare all-reduce and torchft, and as the model grows."""
 
 import argparse
 from contextlib import ExitStack
@@ -21,7 +21,9 @@ def measure(host: Host, depth: int, rounds: int, with_torchft: bool) -> dict[str
     ours = wide_model(depth)
     flat = nn.ParameterList([torch.ones(bytes_of(ours) // 4)])
     subjects, memory = {"all-reduce": Subject(flat, lambda: dist.all_reduce(flat[0].detach()))}, {}
-    subjects["diloco"], memory["diloco"] = with_extra_memory(lambda: Subject(ours, OuterLoop(ours, sync_every=1).step))
+    subjects["diloco"], memory["diloco"] = with_extra_memory(
+        lambda: Subject(ours, OuterLoop(ours, sync_every=1, merge="mean").step)
+    )
     with ExitStack() as stack:
         if with_torchft:
             from benchmarks.peers import torchft_diloco

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from lightning_diloco import DiLoCoStrategy
+from tests.reference_rule import ReferenceRule
 
 
 def make_trainer(strategy=None, **options):
@@ -163,17 +164,6 @@ class Wire:
         return (block / scale).round() * scale
 
 
-def isotropic(mean):
-    """By a singular value decomposition, with Newton-Schulz's polynomial applied to the values themselves."""
-    left, values, right = torch.linalg.svd(mean.double().flatten(1), full_matrices=False)
-    if not values.any():
-        return mean
-    flat = values / values.norm()
-    for _ in range(5):
-        flat = 3.4445 * flat - 4.775 * flat**3 + 2.0315 * flat**5
-    return ((left * flat * (values @ flat / (flat @ flat))) @ right).view(mean.shape).to(mean.dtype)
-
-
 def reference(
     model,
     steps,
@@ -187,7 +177,7 @@ def reference(
     outer_lr=None,
     outer_momentum=None,
     momentum_warmup_steps=None,
-    merge="mean",
+    merge=None,
     outer_optimizer=None,
     fragments=1,
     overlap_steps=0,
@@ -196,19 +186,15 @@ def reference(
     blocks_by_rank=False,
     blocks_by_tensor=False,
     rejoin=(0, ()),
+    block_values=None,
 ):
     """DiLoCo in one process, written from its definition. `model` needs `loss(batch)`. Returns the final weights.
 
     The blocks of int8 and int4 are those of an unsharded model, cut over the data ranks or at the tensors' ends.
     `by_site` deals the data as a store does. `rejoin` is a step, and the replicas that then take what is in flight.
+    With `block_values`, the spectral rule cuts matrices into blocks of at least so many values.
     """
-    given, defaults = (
-        (outer_lr, outer_momentum, momentum_warmup_steps),
-        (0.7, 0.9, 1000) if merge == "mean" else (2, 0.8, 300),
-    )
-    outer_lr, outer_momentum, momentum_warmup_steps = (
-        b if a is None else a for a, b in zip(given, defaults, strict=True)
-    )
+    rule = ReferenceRule(merge, outer_lr, outer_momentum, momentum_warmup_steps, outer_optimizer, block_values)
     copies = [copy.deepcopy(model) for _ in range(replicas)]
     inner = [each.configure_optimizers() for each in copies]
     shards = sorted(range(replicas * data_ranks), key=lambda index: index % replicas * by_site)
@@ -216,8 +202,6 @@ def reference(
     local = [dict(each.named_parameters()) for each in copies]
     dtype = next(model.parameters()).dtype
     G = {name: p.detach().to(torch.promote_types(p.dtype, torch.float32), copy=True) for name, p in local[0].items()}
-    velocity = {name: torch.zeros_like(value) for name, value in G.items()}
-    custom = {name: outer_optimizer([value]) for name, value in G.items()} if outer_optimizer else None
     shares = None if blocks_by_tensor else data_ranks if blocks_by_rank else 1
     ups, down = [Wire(compression, shares) for _ in range(replicas)], Wire(None if by_site else compression, shares)
 
@@ -227,24 +211,15 @@ def reference(
         loads[loads.index(min(loads))] += p.numel()
     in_flight, applied_at, trained = [], [0] * fragments, set()
 
-    def launch(fragment, step):
+    def launch(fragment, step, overlap=overlap_steps, ending=None):
         updates, names = {}, sorted(trained & set(members[fragment]))
         trained.difference_update(names)
         sent = [up({name: G[name] - its[name].detach() for name in names}) for up, its in zip(ups, local, strict=True)]
         for name in names:
             d = sum(its[name] for its in sent) / replicas
-            d = isotropic(d) if merge == "isotropic" and d.dim() > 1 else d
-            if custom:
-                before, G[name].grad = G[name].clone(), d
-                custom[name].step()
-                updates[name] = before - G[name]
-                G[name].copy_(before)
-            else:
-                m = outer_momentum * (min(1, step / momentum_warmup_steps) if momentum_warmup_steps else 1)
-                velocity[name] = m * velocity[name] + d
-                updates[name] = outer_lr * (d + m * velocity[name])
+            updates[name] = rule.update(name, G[name], d, replicas, step, ending)
         updates = down(updates)
-        in_flight.append((step + overlap_steps, fragment, updates, list(local)))
+        in_flight.append((step + overlap, fragment, updates, list(local)))
 
     def apply(until, step):
         while in_flight and in_flight[0][0] <= until:
@@ -275,8 +250,11 @@ def reference(
             optimizers["optimizer"].step()
             optimizers["lr_scheduler"]["scheduler"].step()
         trained.update(name for name, p in local[0].items() if p.requires_grad)
+        parts = rule.parts_of_round((step - 1) // sync_every)
         for fragment in range(fragments):
-            if (step - 1) % sync_every + 1 == (fragment + 1) * sync_every // fragments:
+            if parts and step * parts // sync_every > (step - 1) * parts // sync_every:
+                launch(fragment, step, overlap=0)
+            elif not parts and (step - 1) % sync_every + 1 == (fragment + 1) * sync_every // fragments:
                 launch(fragment, step)
         apply(step, step)
         for _, _, updates, takers in in_flight if step == rejoin[0] else ():
@@ -284,8 +262,11 @@ def reference(
                 for name, update in updates.items():
                     weights[name].data.copy_(G[name] - update)
     apply(float("inf"), steps)
+    trained.update(name for name, p in local[0].items() if p.requires_grad and rule.is_spectral)
     for fragment in range(fragments):
-        if applied_at[fragment] < steps:
+        if rule.is_spectral:
+            launch(fragment, steps, ending="after steps" if applied_at[fragment] < steps else "after a sync")
+        elif applied_at[fragment] < steps:
             launch(fragment, steps)
     apply(float("inf"), steps)
     return weights_of(copies[0])

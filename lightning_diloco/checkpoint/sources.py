@@ -148,7 +148,7 @@ class ScriptSource(CheckpointSource):
         self.losses.append("the position in the data and the random state, which such a run doesn't store")
 
     def load_outer_state(self, loop: Loop) -> None:
-        velocity, family = self._run.velocity or {}, loop.settings.optimizer().family
+        velocity, family = self._run.velocity or {}, loop.weights.rule.family
         if velocity and family != "SGD":
             self.losses.append(f"the outer momentum, which {family} has no use for")
         elif velocity:

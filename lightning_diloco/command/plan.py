@@ -1,7 +1,8 @@
-"""Predicts speed, traffic and memory before a run, for fp32 weights on a device whose arithmetic costs nothing."""
+"""Predicts speed, traffic and memory before a run, for fp32 weights. Of the arithmetic, only the rule's counts."""
 
 import argparse
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -17,6 +18,7 @@ from lightning_diloco.outer.settings import TUNABLE, Settings, as_arguments
 SUMMARY = "Predict speed, traffic and memory under DDP and DiLoCo, and choose settings."
 # A schedule is played through sync by sync.
 _MAX_STEPS, _MAX_REPLICAS = 10_000, 10**6
+_LONGEST_RUN = 10**12
 # The part of a link's rate that is payload.
 _GOODPUT = 0.95
 # What the default connections to one peer carry in a round trip, and a sync's window.
@@ -27,6 +29,8 @@ _DDP_BYTES_A_ROUND_TRIP = 2**21
 
 def job_of(options: argparse.Namespace) -> Job:
     check_count("replicas", options.replicas, 2)
+    if options.steps is not None:
+        check_count("steps", options.steps, 1)
     rate, round_trip = 1e6 * options.bandwidth_mbit / 8 * _GOODPUT, options.latency_ms / 1000
     return Job(
         parameters=options.parameters,
@@ -35,6 +39,9 @@ def job_of(options: argparse.Namespace) -> Job:
         bytes_a_second=min(rate, _BYTES_A_ROUND_TRIP / round_trip) if round_trip else rate,
         round_trip_seconds=round_trip,
         through_store=options.store,
+        rule_seconds=options.rule_seconds,
+        steps=options.steps,
+        free_bytes=1e9 * options.free_memory_gb,
     )
 
 
@@ -49,15 +56,11 @@ def predict_ddp(job: Job) -> dict[str, float]:
 
 def predict(job: Job, options: Mapping[str, Any]) -> dict[str, float]:
     settings = Settings(**options)
-    has_feedback = CODECS[settings.compression]().wants_error_feedback
-    # In models: G and a replica's share of the momentum, their two error feedbacks, and the staged pseudo-gradient.
-    copies = (1 + 1 / job.replicas) * (1 + has_feedback) + bool(settings.overlap_steps)
-    if job.through_store:  # G, all of the momentum, the staged pseudo-gradient and one error feedback
-        copies = 3 + has_feedback
     return {
         "compute_share": job.compute_share(settings),
+        "opening_seconds": job.opening_seconds(settings),
         "bytes_sent_per_step": job.sent_bytes(settings.compression) / settings.sync_every,
-        "extra_memory_bytes": 4 * job.parameters * copies,
+        "extra_memory_bytes": job.memory_bytes(settings),
     }
 
 
@@ -73,7 +76,7 @@ def describe(job: Job, chosen: Mapping[str, Any]) -> dict[str, Any]:
     return {"ddp": predict_ddp(job)} | {name: predict(job, its) | {"settings": its} for name, its in named.items()}
 
 
-def render(facts: Mapping[str, Any]) -> str:
+def render(job: Job, facts: Mapping[str, Any]) -> str:
     lines = [f"{'':<20}{'computing':>10}{'sent a step':>14}{'extra memory':>14}"]
     for name, row in facts.items():
         sizes = "".join(f"{in_words(row[key]):>14}" for key in ("bytes_sent_per_step", "extra_memory_bytes"))
@@ -81,10 +84,13 @@ def render(facts: Mapping[str, Any]) -> str:
     best = facts["recommended"]
     lines += ["Traffic and memory are for one replica, and are split over its ranks.", ""]
     lines.append(f"Recommended: DiLoCoStrategy({as_arguments(best['settings'])})")
+    lines.append(f"Its first four rounds sync more often, which blocks training for {best['opening_seconds']:,.0f} s.")
     if facts["ddp"]["compute_share"] >= 0.9:
         lines.append("This link is fast enough for DDP, which needs no tuning and no extra memory.")
     elif best["compute_share"] < GOOD_SHARE:
         lines.append("Even that leaves the link in the way. Lengthen the steps with `accumulate_grad_batches`.")
+        if job.steps is None:
+            lines.append("A long run can also take longer rounds: give its length with `--steps`.")
     if best["settings"]["sync_every"] > Settings.sync_every:
         lines.append("Longer rounds can cost quality: compare the validation loss with that of a shorter round.")
     return "\n".join(lines)
@@ -98,6 +104,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--latency-ms", type=not_negative, default=0.0, help="the round trip that `ping` reports")
     add("--store", action="store_true", help="the replicas are sites, and the link leads to their bucket")
     add("--replicas", type=partial(whole, _MAX_REPLICAS), default=2)
+    add("--steps", type=partial(whole, _LONGEST_RUN), help="the run's length, which limits that of a round")
+    add("--free-memory-gb", type=positive, default=math.inf, help="that a replica's devices together can spare")
+    add("--rule-seconds", type=not_negative, default=0.0, help="of the matrix products in a sync, as tuning logs it")
     add("--sync-every", type=partial(whole, _MAX_STEPS), help="also predict for these settings of your own")
     add("--compression", choices=[name for name in CODECS if name])
     add("--fragments", type=partial(whole, _MAX_STEPS))
@@ -107,6 +116,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     chosen = {name: getattr(options, name) for name in TUNABLE if getattr(options, name) is not None}
-    facts = describe(job_of(options), chosen)
-    print(json.dumps(facts, indent=2) if options.json else render(facts))
+    job = job_of(options)
+    facts = describe(job, chosen)
+    print(json.dumps(facts, indent=2) if options.json else render(job, facts))
     return 0

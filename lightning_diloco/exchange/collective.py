@@ -40,7 +40,7 @@ class CollectiveExchange:
     def __init__(
         self, model: nn.Module, parameters: Sequence[LocalParameter], groups: Groups, settings: Settings
     ) -> None:
-        self._groups, self._schedule, self._optimizer = groups, settings.schedule, settings.optimizer()
+        self._groups, self.settings, self._schedule = groups, settings, settings.schedule
         self.replica, self.replicas = groups.position.replica, groups.topology.replicas
         overlaps = self._schedule.overlap_steps > 0
         self.weights = GlobalWeights(
@@ -50,7 +50,7 @@ class CollectiveExchange:
         self._background = Background(self.weights.device) if overlaps else None
         self._connections = groups.connections(settings.outer_connections)
         self._workspace, self.guard = Workspace(), OutlierGuard(settings.outlier_factor)
-        self._matrices = ShardedMatrices(parameters, groups, settings.merge_rule, self.weights.device)
+        self._matrices = ShardedMatrices(parameters, groups, self.weights.rule, self.weights.device)
 
     def join(self, step: int, settings: Mapping[str, Any]) -> Outcome:
         return Outcome(self._schedule.syncs_by(step), step)
@@ -92,7 +92,7 @@ class CollectiveExchange:
     def _run(self, slot: Slot, offer: Offer, segments: list[Segment], unconfirmed: list[Segment]) -> Outcome:
         """Hand every segment its update. Touches no parameter if the segments are staged."""
         groups, codec, started = self._groups, self.weights.codec, time.perf_counter()
-        passage = Passage(self._connections, self._workspace, codec, self._optimizer, slot.step, segments)
+        passage = Passage(self._connections, self._workspace, codec, self.weights.rule, slot, segments)
         totals, changed = Totals(groups, passage), ChangedBuffers(self.weights.buffers, offer.changed_buffers, groups)
         trips = [*self._trips(passage, segments), totals.trip()]
 
@@ -129,6 +129,7 @@ class CollectiveExchange:
             drift_squared=max(sum(each.drift_squared for each in of_ranks), 0.0),
             bytes_sent=sum(each.bytes_sent for each in of_ranks) / self.replicas,
             has_buffers=has_buffers,
+            ending=slot.ending,
             timing=Timing(time.perf_counter() - started - wait, wait, step_seconds),
         )
         return Outcome(slot.number + 1, slot.step, [slot.fragment], buffers, sync, agreed_flags(headers))
@@ -163,7 +164,7 @@ class CollectiveExchange:
                 )
         # Sorted, so that the ranks which share a matrix come to it in the same order.
         for key in sorted(waves):
-            trips += Wave(passage, waves[key], self._matrices).trips(len(trips))
+            trips += Wave(passage, waves[key], self._matrices, self.weights.brakes).trips(len(trips))
         return trips
 
     def _confirm(self, segment: Segment, source: int) -> None:

@@ -29,12 +29,12 @@ def connect(
 ) -> Loop:
     """Collective. Restore the loop's state, if there is any, and then call its `join`."""
     align(parameters, list(model.buffers()), groups)
+    driver = driver or Driver()
 
     def build(settings: Settings) -> Exchange:
         if store is None:
             return CollectiveExchange(model, parameters, groups, settings)
-        return SiteExchange(store, model, parameters, optimizers, groups, settings, requests, driver or Driver())
+        return SiteExchange(store, model, parameters, optimizers, groups, settings, requests, driver)
 
-    tuner = MeasuringTuner(settings, groups, store, build)
-    settings = tuner.at_start()
-    return Loop(build(settings), optimizers, groups, settings, requests, tuner)
+    tuner = MeasuringTuner(groups, store, build, driver.steps_left)
+    return Loop(build(tuner.at_start(settings)), optimizers, groups, requests, tuner)

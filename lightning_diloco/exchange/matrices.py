@@ -1,4 +1,4 @@
-"""The trips of matrices that are merged whole, each by one replica."""
+"""The trips of matrices, which are merged whole, each by one replica."""
 
 from collections.abc import Sequence
 from itertools import zip_longest
@@ -8,98 +8,123 @@ from torch import Tensor
 
 from lightning_diloco.exchange.passage import BACK, THERE, Passage, Trip
 from lightning_diloco.exchange.shards import ShardedMatrices
+from lightning_diloco.outer.arithmetic import add_up
+from lightning_diloco.outer.dealing import BlockKey
+from lightning_diloco.outer.rule import Ending
 from lightning_diloco.outer.segment import Bucket, Segment
-from lightning_diloco.outer.step import add_up
+
+# One bucket for each owner that has one.
+Buckets = dict[int, Bucket]
 
 
 class Wave:
     """Segments with one owner each, and no two with the same, so that the replicas merge side by side.
 
-    They go to their owners bucket by bucket, are transformed there, and come back as updates bucket by bucket.
+    They go to their owners bucket by bucket, are merged there, and come back as updates bucket by bucket.
+    `brakes` holds the states of this rank's brakes, and the merge replaces them.
     """
 
-    def __init__(self, passage: Passage, segments: Sequence[Segment], matrices: ShardedMatrices) -> None:
-        self._passage, self._matrices = passage, matrices
+    def __init__(
+        self, passage: Passage, segments: Sequence[Segment], matrices: ShardedMatrices, brakes: dict[BlockKey, Tensor]
+    ) -> None:
+        self._passage, self._matrices, self._brakes = passage, matrices, brakes
         self._segments = {segment.assignment.owner: segment for segment in segments if segment.assignment}
-        self._own = self._segments.get(passage.own)
         self._dtype, self._device = segments[0].weights.dtype, segments[0].weights.device
 
     def trips(self, first_index: int) -> list[Trip]:
-        """To be interleaved in this order."""
+        """To be interleaved in this order. The trip that brings the last buckets takes the first updates back."""
         columns = zip_longest(*(segment.moving_buckets() for segment in self._segments.values()))
         rows = [{owner: b for owner, b in zip(self._segments, column, strict=True) if b} for column in columns]
-        there = [self._to_owners(buckets, first_index + n) for n, buckets in enumerate(rows)]
-        back = [self._from_owners(buckets, first_index + len(rows) + n, n == 0) for n, buckets in enumerate(rows)]
-        return there + back
+        nothing: list[Buckets] = [{}] * (len(rows) - 1)
+        legs = zip(rows + nothing, nothing + rows, strict=True)
+        return [self._trip(there, back, index) for index, (there, back) in enumerate(legs, start=first_index)]
 
-    def _to_owners(self, buckets: dict[int, Bucket], index: int) -> Trip:
+    def _trip(self, there: Buckets, back: Buckets, index: int) -> Trip:
         passage, own = self._passage, self._passage.own
-        receives = {peer: self._wire(("from", peer), buckets[own], index) for peer in passage.peers if own in buckets}
-        send = passage.expect(receives, THERE, index)
-        sends = {owner: self._wire(("to", owner), bucket, index) for owner, bucket in buckets.items()}
-        for owner, bucket in buckets.items():
-            values = self._values(bucket)
-            self._segments[owner].pseudo_gradient(bucket, values.view(-1))
-            self._encode(values, sends[owner], bucket.sent_error)
+        inbox = {peer: self._wire(("from", peer), there[own], index) for peer in passage.peers if own in there}
+        send = passage.expect(inbox, THERE, index)
+        outbox = {peer: self._wire(("to", peer), there[peer], index) for peer in passage.peers if peer in there}
+        for owner, wire in outbox.items():
+            self._encode_pseudo_gradient(owner, there[owner], wire)
         yield
 
-        kept = sends.pop(own, None)
-        work = send(sends)
+        updates = {p: self._wire(("back", p), back[p], index, legs=2) for p in passage.peers if p in back}
+        reply = passage.expect(updates, BACK, index)
+        work = send(outbox)
         yield
 
         work.wait()
-        if kept is not None:
-            bucket, wires = buckets[own], receives | {own: kept}
-            rows = [self._decode(wires[r], bucket, r)[0, : bucket.stop - bucket.start] for r in passage.members]
-            torch.div(add_up(rows, passage.products), len(rows), out=self._mean[bucket.start : bucket.stop])
-
-    def _from_owners(self, buckets: dict[int, Bucket], index: int, is_first: bool) -> Trip:
-        yield
-        passage, own = self._passage, self._passage.own
-        wires = {owner: self._wire(("back", owner), bucket, index, legs=2) for owner, bucket in buckets.items()}
-        reply = passage.expect({owner: wire for owner, wire in wires.items() if owner != own}, BACK, index)
-        yield  # for the last bucket to reach its owner
-
-        if self._own is not None and is_first:
-            for span in self._own.ranges(0, len(self._own.weights)):
-                if span.source.name not in self._own.frozen_names:
-                    self._matrices.transform(span.source, self._mean[span.in_range])
-        if self._own is not None and (bucket := buckets.get(own)):
-            values, size = self._values(bucket), bucket.stop - bucket.start
-            update = values[0, :size].copy_(self._mean[bucket.start : bucket.stop])
-            values[0, size:].zero_()
-            self._own.step_owned(bucket, update, passage.optimizer, passage.step)
-            self._encode(values, wires[own], bucket.update_error)
-        work = reply({peer: wires[own] for peer in passage.peers if own in wires})
+        if own in there:
+            self._average(there[own], inbox)
+        if there and back and own in self._segments and passage.slot.ending is Ending.NONE:
+            self._merge(self._segments[own])
+        if own in back:
+            updates = updates | {own: self._wire("reply", back[own], index)}
+            self._encode_update(back[own], updates[own])
+        work = reply({peer: updates[own] for peer in passage.peers if own in back})
         yield
 
         work.wait()
-        for owner, bucket in buckets.items():
-            self._segments[owner].take_update(bucket, self._decode(wires[owner], bucket).view(-1))
+        for owner, bucket in back.items():
+            self._segments[owner].take_update(bucket, self._decode(updates[owner], bucket).view(-1))
+
+    def _encode_pseudo_gradient(self, owner: int, bucket: Bucket, wire: Tensor) -> None:
+        encoded = self._beside_state(wire)
+        values = self._values(encoded, bucket)
+        self._segments[owner].pseudo_gradient(bucket, values.view(-1))
+        self._passage.codec.encode(values, encoded, bucket.sent_error)
+        wire.copy_(encoded)
+
+    def _average(self, bucket: Bucket, inbox: dict[int, Tensor]) -> None:
+        """The owner's own values go through the codec too, so that the result doesn't depend on who owns a matrix."""
+        passage, size = self._passage, self._passage.codec.size(bucket.width, self._dtype)
+        wires = inbox | {passage.own: passage.workspace.get("own", (1, size), torch.uint8, self._device)}
+        self._encode_pseudo_gradient(passage.own, bucket, wires[passage.own])
+        rows = [self._decode(wires[r], bucket, r)[0, : bucket.stop - bucket.start] for r in passage.members]
+        torch.div(add_up(rows, passage.products), len(rows), out=self._mean[bucket.start : bucket.stop])
+
+    def _merge(self, segment: Segment) -> None:
+        for block, where in segment.block_ranges(0, len(segment.weights)):
+            if block.source.name not in segment.frozen_names:
+                members, brake_state = len(self._passage.members), self._brakes.get(block.key)
+                if (brake_state := self._matrices.merge(block, self._mean[where], members, brake_state)) is not None:
+                    self._brakes[block.key] = brake_state
+
+    def _encode_update(self, bucket: Bucket, wire: Tensor) -> None:
+        passage, segment = self._passage, self._segments[self._passage.own]
+        encoded, size = self._beside_state(wire), bucket.stop - bucket.start
+        values = self._values(encoded, bucket)
+        update = values[0, :size].copy_(self._mean[bucket.start : bucket.stop])
+        values[0, size:].zero_()
+        blocks = segment.block_ranges(bucket.start, bucket.stop)
+        matrices = [(where, self._brakes.get(block.key)) for block, where in blocks]
+        segment.step_owned(bucket, update, passage.rule, passage.slot, matrices)
+        passage.codec.encode(values, encoded, bucket.update_error)
+        wire.copy_(encoded)
+
+    def _decode(self, wire: Tensor, bucket: Bucket, row: int = 0) -> Tensor:
+        encoded = self._beside_state(wire, row).copy_(wire)
+        values = self._values(encoded, bucket, row)
+        self._passage.codec.decode(encoded, values)
+        return values
 
     @property
     def _mean(self) -> Tensor:
-        assert self._own is not None
-        return self._passage.workspace.get("mean", self._own.weights.shape, self._dtype, self._device)
+        shape = self._segments[self._passage.own].weights.shape
+        return self._passage.workspace.get("mean", shape, self._dtype, self._device)
 
-    def _values(self, bucket: Bucket, row: int = 0) -> Tensor:
+    def _values(self, encoded: Tensor, bucket: Bucket, row: int = 0) -> Tensor:
+        """Room for the values of `encoded`. Without compression that is its own memory."""
+        if self._passage.codec.is_lossless:
+            return encoded.view(self._dtype)
         return self._passage.workspace.get(("values", row), (1, bucket.width), self._dtype, self._device)
 
     def _wire(self, name: object, bucket: Bucket, index: int, legs: int = 1) -> Tensor:
         shape = (1, self._passage.codec.size(bucket.width, self._dtype))
         return self._passage.buffer(name, index, legs, shape, torch.uint8, self._passage.wire_device)
 
-    def _beside_state(self, wire: Tensor) -> Tensor:
+    def _beside_state(self, wire: Tensor, row: int = 0) -> Tensor:
         """`wire`, or room for it on the device of the outer state."""
         if wire.device.type == self._device.type:
             return wire
-        return self._passage.workspace.get("encoded", wire.shape, torch.uint8, self._device)
-
-    def _encode(self, values: Tensor, wire: Tensor, error: Tensor | None) -> None:
-        encoded = self._beside_state(wire)
-        self._passage.codec.encode(values, encoded, error)
-        wire.copy_(encoded)
-
-    def _decode(self, wire: Tensor, bucket: Bucket, row: int = 0) -> Tensor:
-        self._passage.codec.decode(self._beside_state(wire).copy_(wire), values := self._values(bucket, row))
-        return values
+        return self._passage.workspace.get(("encoded", row), wire.shape, torch.uint8, self._device)

@@ -18,10 +18,12 @@ from torch import Tensor
 
 from lightning_diloco.comm.connections import Connections
 from lightning_diloco.comm.work import Work
+from lightning_diloco.outer.arithmetic import InnerProducts
 from lightning_diloco.outer.codecs import Codec
 from lightning_diloco.outer.memory import Workspace
+from lightning_diloco.outer.rule import Rule
+from lightning_diloco.outer.schedule import Slot
 from lightning_diloco.outer.segment import Segment
-from lightning_diloco.outer.step import InnerProducts, OuterOptimizer
 
 Trip = Iterator[None]
 THERE, BACK = 0, 1
@@ -36,13 +38,13 @@ class Passage:
         connections: Connections,
         workspace: Workspace,
         codec: Codec,
-        optimizer: OuterOptimizer,
-        step: int,
+        rule: Rule,
+        slot: Slot,
         segments: Sequence[Segment],
     ) -> None:
-        self._connections, self.workspace, self.codec, self.optimizer = connections, workspace, codec, optimizer
+        self._connections, self.workspace, self.codec, self.rule = connections, workspace, codec, rule
         self.own, self.size, self.peers = connections.rank, connections.size, connections.peers
-        self.step, self.wire_device = step, connections.device
+        self.slot, self.wire_device = slot, connections.device
         bucket_bytes = max([1, *(segment.encoded_bucket_bytes for segment in segments)])
         # NCCL is for a near link, and there each buffer would take up the GPU's memory.
         is_far = bool(self.peers) and self.wire_device.type == "cpu"

@@ -1,15 +1,11 @@
 """A short cut for blocking, uncompressed syncs. It has the traffic and, up to rounding, the result of `rows.py`."""
 
-from typing import Any
-
-import torch
 from torch import Tensor
-from torch.optim.sgd import sgd
 
 from lightning_diloco.exchange.passage import BACK, THERE, Passage, Trip
+from lightning_diloco.outer.arithmetic import InnerProducts, add_up, descend, pseudo_gradient
 from lightning_diloco.outer.memory import CACHE_BYTES
 from lightning_diloco.outer.segment import Bucket, Segment
-from lightning_diloco.outer.step import InnerProducts, Nesterov, add_up, descend, pseudo_gradient
 
 
 def send_weights(passage: Passage, segment: Segment, bucket: Bucket, index: int) -> Trip:
@@ -36,8 +32,9 @@ def send_weights(passage: Passage, segment: Segment, bucket: Bucket, index: int)
     if is_owner:
         spare = passage.workspace.get("own", rows[own].shape, dtype, device)
         brought = [spare if replica == own else receives[replica].to(device) for replica in passage.members]
-        _step(passage, _add_up_weights(segment, bucket, brought, spare, passage.products), rows[own], bucket)
-        segment.write_share(starts[own], rows[own])
+        update = _add_up_weights(segment, bucket, brought, spare, passage.products).div_(len(brought))
+        segment.step_owned(bucket, update, passage.rule, passage.slot)
+        segment.write_share(starts[own], descend(rows[own], update))
         wires[own].copy_(rows[own])
     work = reply({peer: wires[own] for peer in receives})
     yield
@@ -67,17 +64,3 @@ def _add_up_weights(
                 pseudo_gradient(weights, tile, out=tile)
         add_up(tiles, products)
     return rows[0]
-
-
-def _step(passage: Passage, total: Tensor, weights: Tensor, bucket: Bucket) -> None:
-    """Move `weights` by the update for the members' summed pseudo-gradients, using `total` up."""
-    optimizer, count = passage.optimizer, len(passage.members)
-    if not isinstance(optimizer, Nesterov) or total.device.type not in ("cpu", "cuda"):  # MPS lacks `grad_scale`
-        optimizer.update(total.div_(count), weights, bucket.state, passage.step)
-        descend(weights, total)
-        return
-    # torch's fused kernel makes one pass over memory instead of five.
-    options: Any = {"lr": optimizer.lr, "momentum": optimizer.momentum_at(passage.step), "nesterov": True}
-    options |= {"dampening": 0, "weight_decay": 0, "maximize": False}
-    scale = torch.full((), count, dtype=torch.float32, device=total.device)
-    sgd([weights], [total], [optimizer.velocity(bucket.state, total)], fused=True, grad_scale=scale, **options)

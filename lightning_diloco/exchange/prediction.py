@@ -1,5 +1,6 @@
 """Predicts what a link costs, for replicas of equal speed, and chooses the mildest options that hide it."""
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -29,6 +30,8 @@ _ROUND_TRIPS = 2.5
 _REQUESTS, _REQUESTS_A_SLICE = 15, 2 / 8
 # A link that takes less than this for a sync can't be told from the machine's noise.
 _NEGLIGIBLE_SECONDS = 0.05
+# Longer rounds cost quality unless the run has many of them. A run of unknown length is taken for a short one.
+_FEWEST_ROUNDS, _ASSUMED_STEPS = 20, 1000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,10 +43,32 @@ class Job:
     step_seconds: float
     # One pass of a replica over its weights and `G`.
     pass_seconds: float = 0.0
+    # A replica's part of the rule's matrix products, for one sync of the whole model.
+    rule_seconds: float = 0.0
     # The payload that a replica can send, and at the same time receive.
     bytes_a_second: float
     round_trip_seconds: float = 0.0
     through_store: bool = False
+    # The length of the whole run, if it is known.
+    steps: int | None = None
+    # What a replica can spare for its outer state, `G` included.
+    free_bytes: float = math.inf
+
+    @property
+    def longest_round(self) -> int:
+        return (_ASSUMED_STEPS if self.steps is None else self.steps) // _FEWEST_ROUNDS
+
+    def memory_bytes(self, settings: Settings) -> float:
+        """Of a replica's outer state."""
+        has_feedback = CODECS[settings.compression]().wants_error_feedback
+        if self.through_store:  # G, all of the momentum, the staged pseudo-gradient and one error feedback
+            return 4 * self.parameters * (3 + has_feedback)
+        # G and a replica's share of the momentum, their two error feedbacks, and the staged pseudo-gradient.
+        return 4 * self.parameters * ((1 + 1 / self.replicas) * (1 + has_feedback) + bool(settings.overlap_steps))
+
+    def fits_in_memory(self, settings: Settings) -> bool:
+        """With one more copy of the model, which a validation or a change of options sets aside."""
+        return self.memory_bytes(settings) + 4 * self.parameters <= self.free_bytes
 
     def payload(self, compression: str | None) -> float:
         codec = CODECS[compression]()
@@ -75,8 +100,9 @@ class Job:
         return seconds <= max(self.local_seconds(compression), _NEGLIGIBLE_SECONDS)
 
     def compute_share(self, settings: Settings, spare_steps: float = 0.0) -> float:
-        """Plays the schedule through, because fragments may queue for the link. The first rounds fill that queue."""
-        schedule, fragments, rounds = settings.schedule, settings.fragments, 4
+        """After the opening. It plays the schedule through, because fragments may queue for the link."""
+        # The first rounds fill that queue.
+        schedule, fragments, rounds = replace(settings.schedule, opening=()), settings.fragments, 4
         seconds = self.link_seconds(settings.compression) / fragments + self.latency_seconds
         starts = [schedule.step_of(sync) for sync in range(2 * rounds * fragments)]
         events = [
@@ -97,30 +123,38 @@ class Job:
         # The last round is left out as well: nothing follows it that could be delayed.
         last = len(starts) - fragments - 1
         lost = blocked_by[last] - blocked_by[last - rounds * fragments]
-        return computing / (computing + lost + rounds * self.local_seconds(settings.compression))
+        return computing / (computing + lost + rounds * (self.local_seconds(settings.compression) + self.rule_seconds))
+
+    def opening_seconds(self, settings: Settings) -> float:
+        """For how long the syncs of the opening block training."""
+        steps = [step for step in settings.schedule.opening_steps if self.steps is None or step <= self.steps]
+        on_link = self.link_seconds(settings.compression) + settings.fragments * self.latency_seconds
+        return len(steps) * (on_link + self.local_seconds(settings.compression) + self.rule_seconds)
 
     def choose(self, settings: Settings, first_step: int = 0) -> Settings:
-        """The mildest values for `settings.to_tune` that are fast enough, or else the fastest."""
+        """The mildest values for `settings.to_tune` that are fast enough, or else the fastest that the run allows."""
         plain = settings.tuned({})
         if self.is_link_negligible(plain.compression):
             return plain
         cautious = replace(self, bytes_a_second=_SAFE_RATE * self.bytes_a_second)
         best, share = plain, partial(cautious.compute_share, spare_steps=_SPARE_STEPS)
-        for candidate in _candidates(settings):
-            if candidate.schedule.step_of(0) >= first_step:
+        for candidate in _candidates(settings, self.longest_round):
+            has_room = self.fits_in_memory(candidate) or self.memory_bytes(candidate) <= self.memory_bytes(plain)
+            if has_room and candidate.schedule.step_of(0) >= first_step:
                 if share(candidate) >= _SAFE_SHARE:
                     return candidate
                 best = max(best, candidate, key=lambda each: round(share(each), 3))
         return best
 
 
-def _candidates(settings: Settings) -> Iterator[Settings]:
+def _candidates(settings: Settings, longest_round: int) -> Iterator[Settings]:
     """From the least to the most risk for the model's quality. Overlap discards steps, so it stays within a tenth."""
 
     def values(name: str, choices: Any) -> Any:
         return choices if name in settings.to_tune else [getattr(settings, name)]
 
-    for sync_every in values("sync_every", sorted({settings.sync_every, 50, 100, 200, 500})):
+    longer = [steps for steps in (50, 100, 200, 500) if steps <= longest_round]
+    for sync_every in values("sync_every", sorted({settings.sync_every, *longer})):
         overlaps = values("overlap_steps", sorted({sync_every * share // 100 for share in range(11)}))
         compressions = values("compression", (None, "bf16", "int8", "int4"))
         for overlap, compression, fragments in product(overlaps, compressions, values("fragments", (1, 2, 4))):

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from lightning_diloco.exchange.passage import BACK, THERE, Passage, Trip
+from lightning_diloco.outer.arithmetic import add_up
 from lightning_diloco.outer.segment import Bucket, Segment
-from lightning_diloco.outer.step import add_up
 
 
 def send_pseudo_gradients(passage: Passage, segment: Segment, bucket: Bucket, index: int) -> Trip:
@@ -43,7 +43,7 @@ def send_pseudo_gradients(passage: Passage, segment: Segment, bucket: Bucket, in
     add_up([rows[replica, : stop - start] for replica in passage.members], passage.products).div_(len(passage.members))
     update[stop - start :].zero_()
     if stop > start:
-        segment.step_owned(bucket, update[: stop - start], passage.optimizer, passage.step)
+        segment.step_owned(bucket, update[: stop - start], passage.rule, passage.slot)
     codec.encode(update[None], updates[own], bucket.update_error)
     work = reply(dict.fromkeys(peers, wire_back[own].copy_(updates[own])[0]))
     yield

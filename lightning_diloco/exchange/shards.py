@@ -1,4 +1,4 @@
-"""Applies the merge to a matrix whose shards may lie on several ranks of a replica."""
+"""Merges a matrix whose shards may lie on several ranks of a replica."""
 
 from collections.abc import Sequence
 
@@ -7,20 +7,22 @@ from torch import Tensor
 
 from lightning_diloco.comm.groups import Groups
 from lightning_diloco.comm.tensors import is_dtensor, local, local_region
-from lightning_diloco.outer.merge import Merge
+from lightning_diloco.outer import brake
+from lightning_diloco.outer.dealing import Block
+from lightning_diloco.outer.rule import Rule
 from lightning_diloco.replica.placement import LocalParameter
+
+Region = tuple[slice, ...]
 
 
 class ShardedMatrices:
-    def __init__(
-        self, parameters: Sequence[LocalParameter], groups: Groups, merge: Merge, device: torch.device
-    ) -> None:
+    def __init__(self, parameters: Sequence[LocalParameter], groups: Groups, rule: Rule, device: torch.device) -> None:
         """Collective over the replica."""
-        self._link, self._merge, self._device = groups.replica_link, merge, device
+        self._link, self._rule, self._device = groups.replica_link, rule, device
         own = {
             item.name: (item.holders.rank, local_region(item.parameter))
             for item in parameters
-            if is_dtensor(item.parameter) and merge.transforms(item.parameter.shape) and local(item.parameter).numel()
+            if is_dtensor(item.parameter) and rule.row_blocks(item.parameter.shape) and local(item.parameter).numel()
         }
         by_rank = groups.replica.gather_objects(own)
         # By name: the region of each rank that is the same holder of its shard as this one is.
@@ -30,23 +32,50 @@ class ShardedMatrices:
         }
         self._turns = {name: turn for turn, name in enumerate(sorted(set().union(*by_rank)))}
 
-    def transform(self, item: LocalParameter, mean: Tensor) -> None:
-        """Replace this rank's flat shard of a mean. The shards' ranks take turns to compute, one matrix at a time."""
-        regions, link, rows = self._regions.get(item.name, {}), self._link, item.parameter.shape[0]
+    def merge(self, block: Block, mean: Tensor, replicas: int, brake_state: Tensor | None) -> Tensor | None:
+        """`Rule.merge` for this rank's flat part of a block. The ranks that share blocks take turns to compute them."""
+        regions, link = self._regions_within(block), self._link
         if len(regions) < 2:
-            mean.copy_(self._merge.transform(mean.to(self._device).view(rows, -1)).reshape(-1))
-            return
-        computer, shard = sorted(regions)[self._turns[item.name] % len(regions)], mean.cpu()
-        if computer != link.rank:
-            link.send_receive({computer: shard}, {}).wait()
-            link.send_receive({}, {computer: shard}).wait()
-            mean.copy_(shard)
-            return
-        whole = mean.new_empty(item.parameter.shape, device=self._device)
-        others = {rank: shard.new_empty(whole[region].shape) for rank, region in regions.items() if rank != link.rank}
+            matrix = mean.to(self._device).view(len(block.rows), -1)
+            brake_state = self._rule.merge(matrix, replicas, brake_state)
+            mean.copy_(matrix.view(-1))
+            return brake_state
+        turn = self._turns[block.source.name] + block.rows.start // len(block.rows)
+        computer = sorted(regions)[turn % len(regions)]
+        if computer == link.rank:
+            return self._merge_for_all(block, regions, mean, replicas, brake_state)
+        shard = mean.cpu()
+        link.send_receive({computer: shard}, {}).wait()
+        link.send_receive({}, {computer: shard}).wait()
+        mean.copy_(shard)
+        if not self._rule.has_brake:
+            return None
+        brake_state = brake.initial_state(mean.dtype)
+        link.send_receive({}, {computer: brake_state}).wait()
+        return brake_state
+
+    def _merge_for_all(
+        self, block: Block, regions: dict[int, Region], mean: Tensor, replicas: int, brake_state: Tensor | None
+    ) -> Tensor | None:
+        link = self._link
+        whole = mean.new_empty((len(block.rows), *block.source.parameter.shape[1:]), device=self._device)
+        parts = {rank: whole[region] for rank, region in regions.items()}
+        others = {rank: mean.new_empty(part.shape, device="cpu") for rank, part in parts.items() if rank != link.rank}
         link.send_receive({}, others).wait()
         for rank, values in (others | {link.rank: mean}).items():
-            whole[regions[rank]] = values.view(whole[regions[rank]].shape)
-        whole = self._merge.transform(whole.view(rows, -1)).reshape(whole.shape)
-        link.send_receive({rank: values.copy_(whole[regions[rank]]) for rank, values in others.items()}, {}).wait()
-        mean.copy_(whole[regions[link.rank]].reshape(-1))
+            parts[rank].copy_(values.view(parts[rank].shape))
+        brake_state = self._rule.merge(whole.view(len(whole), -1), replicas, brake_state)
+        link.send_receive({rank: values.copy_(parts[rank]) for rank, values in others.items()}, {}).wait()
+        if brake_state is not None:
+            link.send_receive(dict.fromkeys(others, brake_state.cpu()), {}).wait()
+        mean.copy_(parts[link.rank].reshape(-1))
+        return brake_state
+
+    def _regions_within(self, block: Block) -> dict[int, Region]:
+        """By rank, its part of the block. Ranks that hold none of its rows are left out."""
+        found, first = {}, block.rows.start
+        for rank, (rows, *rest) in self._regions.get(block.source.name, {}).items():
+            start, stop = max(rows.start, first), min(rows.stop, block.rows.stop)
+            if start < stop:
+                found[rank] = (slice(start - first, stop - first), *rest)
+        return found

@@ -1,12 +1,14 @@
 """Chooses the options that the user has left open, from measurements of the link and of the first steps."""
 
 import logging
-import time
+import statistics
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar, cast
 
 from lightning_diloco.comm.groups import Groups, gather_or_raise
 from lightning_diloco.exchange.link_probe import largest, measure_link
+from lightning_diloco.exchange.machine_probe import measure_machines
 from lightning_diloco.exchange.prediction import GOOD_SHARE, Job
 from lightning_diloco.exchange.store.options import StoreExchange
 from lightning_diloco.exchange.store.site_tuning import SiteTuning
@@ -16,68 +18,106 @@ from lightning_diloco.outer.settings import TUNABLE, Settings, as_arguments
 
 T = TypeVar("T")
 log = logging.getLogger("lightning_diloco")
+# A choice is made again if the steps turn out this many times slower or faster than it assumed.
+_UNLIKE_STEPS = 1.5
 
 
 class MeasuringTuner:
     def __init__(
-        self, settings: Settings, groups: Groups, store: StoreExchange | None, build: Callable[[Settings], Exchange]
+        self,
+        groups: Groups,
+        store: StoreExchange | None,
+        build: Callable[[Settings], Exchange],
+        steps_left: Callable[[], int | None],
     ) -> None:
-        self._settings, self._groups, self._store, self._build = settings, groups, store, build
+        self._groups, self._store, self._build, self._steps_left = groups, store, build, steps_left
+        # What `review` goes by: the options as the user left them, the measurements, and the choice made from them.
+        self._basis: tuple[Settings, Job, Settings] | None = None
+        self._last_step_seconds = 0.0
 
     def build(self, settings: Settings) -> Exchange:
         return self._build(settings)
 
-    def at_start(self) -> Settings:
+    def at_start(self, settings: Settings) -> Settings:
         """With nothing left to tune, where a replica is alone or another site has chosen already."""
-        if not self._settings.to_tune:
-            return self._settings
+        if not settings.to_tune:
+            return settings
         if self._store is None:
-            return self._settings if self._groups.topology.replicas > 1 else self._settings.tuned({})
+            return settings if self._groups.topology.replicas > 1 else settings.tuned({})
         chosen = self._on_first_rank(SiteTuning(self._store, self._groups.timeout).chosen)
-        return self._settings if chosen is None else self._follow(chosen)
+        return settings if chosen is None else self._follow(settings, chosen)
 
-    def choose(self, weights: GlobalWeights, step: int, step_seconds: float) -> Settings:
-        job = self._measure(weights, step_seconds)
-        own = job.choose(self._settings, first_step=step)
+    def choose(self, settings: Settings, weights: GlobalWeights, step: int, step_seconds: float) -> Settings:
+        job = self._measure(settings, weights, step, step_seconds)
+        own = job.choose(settings, first_step=step)
         self._tell(
             f"a step takes {1000 * job.step_seconds:,.0f} ms, and the link carries {8e-6 * job.bytes_a_second:,.1f} "
-            f"Mbit/s with a round trip of {1000 * job.round_trip_seconds:,.1f} ms."
+            f"Mbit/s with a round trip of {1000 * job.round_trip_seconds:,.1f} ms. The rule's matrix products take "
+            f"{job.rule_seconds:,.2f} s a round."
         )
-        if self._store is not None:
+        if self._store is None:
+            self._basis, self._last_step_seconds = (settings, job, own), job.step_seconds
+        else:  # live sites can't change their options, so theirs are never reviewed
             site = SiteTuning(self._store, self._groups.timeout)
             if (chosen := self._on_first_rank(lambda: site.propose(_tunable(own)))) != _tunable(own):
-                return self._follow(chosen)
-        share = job.compute_share(own)
-        self._tell(f"tuning expects to compute {share:.0%} of the time. To repeat: {as_arguments(_tunable(own))}.")
-        if share < GOOD_SHARE and not job.is_link_negligible(own.compression):
-            self._tell(
-                "no choice hides this link. Lengthen the steps with gradient accumulation, or set fewer options."
-            )
+                return self._follow(settings, chosen)
+        self._announce(job, own)
         return own
 
-    def _measure(self, weights: GlobalWeights, step_seconds: float) -> Job:
+    def review(self, step_seconds: float) -> Settings | None:
+        if self._basis is None:
+            return None
+        settings, job, chosen = self._basis
+        # Two stretches in a row must depart from the assumption, so that one hiccup changes nothing.
+        seconds = statistics.median([job.step_seconds, self._last_step_seconds, step_seconds])
+        self._last_step_seconds = step_seconds
+        if 1 / _UNLIKE_STEPS < seconds / job.step_seconds < _UNLIKE_STEPS:
+            return None
+        job = replace(job, step_seconds=max(seconds, 1e-6))
+        revised = job.choose(settings)
+        self._basis = settings, job, revised
+        if revised == chosen:
+            return None
+        self._tell(
+            f"a step now takes {1000 * seconds:,.0f} ms, unlike the first ones, so the options are chosen again."
+        )
+        self._announce(job, revised)
+        return revised
+
+    def _announce(self, job: Job, chosen: Settings) -> None:
+        share = job.compute_share(chosen)
+        when = " after the opening" if chosen.schedule.opening else ""
+        options = as_arguments(_tunable(chosen))
+        self._tell(f"tuning expects to compute {share:.0%} of the time{when}. To repeat: {options}.")
+        if share < GOOD_SHARE and not job.is_link_negligible(chosen.compression):
+            self._tell(
+                "no choice that suits the run's length and the free memory hides this link. Lengthen the steps with "
+                "gradient accumulation, or set a higher `sync_every` and compare the validation loss."
+            )
+
+    def _measure(self, settings: Settings, weights: GlobalWeights, step: int, step_seconds: float) -> Job:
         groups, store = self._groups, self._store
-        own = sum(len(segment.weights) for segment in weights.segments)
-        # One replica may have unfrozen more than another so far.
-        parameters = max(1, int(largest(groups, sum(groups.replica_link.gather_objects(own)))))
-        pass_seconds = min(_time_pass(weights) for _ in range(2))
+        replicas = store.replicas if store else groups.topology.replicas
+        limits = measure_machines(weights, groups, replicas, step_seconds)
+        size = 4 * limits.parameters
         if store is None:
-            connections = groups.connections(self._settings.outer_connections)
-            rate, round_trip = measure_link(groups, connections, 4 * parameters)
+            rate, round_trip = measure_link(groups, groups.connections(settings.outer_connections), size)
         else:
-            rate, round_trip = self._on_first_rank(lambda: SiteTuning(store, groups.timeout).measure(4 * parameters))
+            rate, round_trip = self._on_first_rank(lambda: SiteTuning(store, groups.timeout).measure(size))
+        steps_left = self._steps_left()
+        # The ranks' loaders may differ in length, and all must choose alike.
+        steps = int(largest(groups, 0 if steps_left is None else step + steps_left))
         return Job(
-            parameters=parameters,
-            replicas=store.replicas if store else groups.topology.replicas,
-            step_seconds=max(largest(groups, step_seconds), 1e-6),
-            pass_seconds=largest(groups, pass_seconds),
+            **limits._asdict(),
+            replicas=replicas,
             bytes_a_second=rate,
             round_trip_seconds=round_trip,
             through_store=store is not None,
+            steps=steps or None,
         )
 
-    def _follow(self, chosen: dict[str, Any]) -> Settings:
-        settings = self._settings.tuned(chosen)
+    def _follow(self, settings: Settings, chosen: dict[str, Any]) -> Settings:
+        settings = settings.tuned(chosen)
         self._tell(f"this site follows the run's options: {as_arguments(_tunable(settings))}.")
         return settings
 
@@ -91,10 +131,3 @@ class MeasuringTuner:
 
 def _tunable(settings: Settings) -> dict[str, Any]:
     return {name: getattr(settings, name) for name in TUNABLE}
-
-
-def _time_pass(weights: GlobalWeights) -> float:
-    started = time.perf_counter()
-    for fragment in range(len(weights.fragments)):
-        weights.movement(fragment)
-    return time.perf_counter() - started

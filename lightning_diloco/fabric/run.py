@@ -244,7 +244,7 @@ class FabricRun:
         yield
         if not (names := {name for name, n in write_counts(self.replica.model).items() if n != before.get(name)}):
             return
-        if not loop.exchange.rebase(names):
+        if not loop.rebase(names):
             raise RuntimeError(
                 "One site can't replace the weights of a run that it has joined. Load them before the first forward "
                 "pass, or after `fabric.strategy.finish()`."

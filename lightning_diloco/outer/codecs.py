@@ -10,8 +10,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from lightning_diloco.outer.arithmetic import greatest
 from lightning_diloco.outer.memory import CACHE_BYTES
-from lightning_diloco.outer.step import greatest
 
 
 class Codec:

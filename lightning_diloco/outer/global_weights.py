@@ -2,20 +2,21 @@
 
 import math
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from lightning_diloco.comm.groups import Groups
-from lightning_diloco.comm.tensors import reshard
+from lightning_diloco.comm.tensors import local_reals, reshard
 from lightning_diloco.names import listed
 from lightning_diloco.outer.buffers import Buffers, NamedTensors
 from lightning_diloco.outer.codecs import CODECS
-from lightning_diloco.outer.dealing import deal
+from lightning_diloco.outer.dealing import Block, BlockKey, blocks_of, deal
 from lightning_diloco.outer.memory import Workspace
 from lightning_diloco.outer.outliers import Movement
+from lightning_diloco.outer.rule import Rule
 from lightning_diloco.outer.segment import Ownership, Segment, outer_dtype
 from lightning_diloco.outer.settings import Settings
 from lightning_diloco.replica.placement import LocalParameter
@@ -36,7 +37,7 @@ class GlobalWeights:
         self.model, self.parameters, self.is_staged = model, list(parameters), is_staged
         self.device = next(model.parameters(), torch.empty(0)).device
         self._settings, self.schedule, self._ownership = settings, settings.schedule, ownership
-        self.codec = CODECS[settings.compression]()
+        self.codec, self.rule = CODECS[settings.compression](), settings.rule()
         self.buffers, self._workspace = Buffers(model, groups.data), Workspace()
         # Planned on the unsplit model, so that a replica's layout doesn't change the result.
         sizes: dict[bool, dict[str, int]] = {True: {}, False: {}}
@@ -64,6 +65,8 @@ class GlobalWeights:
         self.fragment_of |= fragment_of or {}
         self.fragments: list[list[Segment]] = [[] for _ in range(self.schedule.fragments)]
         self._untracked = list(self.parameters)
+        # The state of the brakes of `own_blocks`, once they have one.
+        self.brakes: dict[BlockKey, Tensor] = {}
         # Names that were trainable at some step since their fragment last left.
         self.trained = set(trained)
         # Parameters that were unfrozen together share segments. A resume must form the same ones, to round alike.
@@ -108,6 +111,35 @@ class GlobalWeights:
         """The parameters that have a `G`."""
         return {name for segment in self.segments for name in segment.names}
 
+    def own_blocks(self) -> list[Block]:
+        """The blocks whose brakes this rank keeps: those that it merges, or at a site those that it holds first."""
+        if not self._ownership.sends_updates:
+            held = [item for segment in self.segments if segment.holders.rank == 0 for item in segment.parameters]
+            return blocks_of(held, self.rule)
+        owned = (s for s in self.segments if s.assignment and s.assignment.owner == self._ownership.owner)
+        return [block for segment in owned for block, _ in segment.block_ranges(0, len(segment.weights))]
+
+    def take_brakes(self, brakes: Mapping[BlockKey, Tensor]) -> None:
+        self.brakes = {block.key: brakes[block.key] for block in self.own_blocks() if block.key in brakes}
+
+    def follow_rule(self, rule: Rule) -> None:
+        """For a site, whose layout is the same under every rule."""
+        assert not self._ownership.sends_updates
+        self.rule = rule
+
+    def global_parameters(self) -> Iterator[tuple[LocalParameter, Tensor]]:
+        """On its first holder, `G` for each parameter's shard, in the parameter's type. Collective over the replica."""
+        parts: dict[LocalParameter, list[tuple[int, Tensor]]] = {}
+        for segment in self.segments:
+            for item, where, values in segment.global_parts():
+                parts.setdefault(item, []).append((where.start, values))
+        for item, found in parts.items():
+            blocks = [values for _, values in sorted(found, key=lambda part: part[0])]
+            whole = blocks[0] if len(blocks) == 1 else torch.cat([block.cpu() for block in blocks])
+            reals = local_reals(item.parameter)
+            whole = whole.view(reals.shape).to(reals.dtype)
+            yield item, torch.view_as_complex(whole.clone()) if item.parameter.is_complex() else whole
+
     def note_trainable(self) -> None:
         """Call before each inner step, while a parameter that was just unfrozen is still equal in all replicas."""
         self.trained.update(item.name for item in self.parameters if item.parameter.requires_grad)
@@ -137,18 +169,18 @@ class GlobalWeights:
                 f"The parameters {', '.join(new)} were added or replaced after the replicas were set up, and can't be "
                 "synced. Create them earlier, under a Trainer in `setup` or `configure_model`, and unfreeze them later."
             )
-        moving = []
+        moving = set()
         for segment in self.fragments[fragment]:
             segment.prepare_sync(self.trained)
-            moving += [(name, self.cohorts[name]) for name in segment.names if name in self.trained]
-            self.trained -= set(segment.names)
+            moving |= self.trained.intersection(segment.names)
             if segment.frozen_names and (written := segment.frozen_names & segment.moved()):
                 warnings.warn(
                     f"{listed(written)} changed while frozen after training, and a sync undoes that. Write to such "
                     "parameters in an epoch's or validation's hooks, or freeze them before training starts.",
                     stacklevel=1,
                 )
-        return sorted(moving)
+        self.trained -= moving
+        return sorted((name, self.cohorts[name]) for name in moving)
 
     def movement(self, fragment: int) -> Movement:
         """Of this rank's share, after `prepare_sync`. Its norm is NaN or infinite if the weights are."""
@@ -198,16 +230,18 @@ class GlobalWeights:
         for item in sorted(parameters, key=lambda item: item.name):
             key = (self.fragment_of[item.name], item.holders.ranks, str(outer_dtype(item.parameter)))
             alike.setdefault(key, []).append(item)
-        merge, ownership = self._settings.merge_rule, self._ownership
+        ownership = self._ownership
         build = partial(
             Segment, settings=self._settings, codec=self.codec, ownership=ownership, is_staged=self.is_staged
         )
         for (fragment, holders, _), items in sorted(alike.items(), key=lambda entry: entry[0]):
-            matrices = [item for item in items if ownership.sends_updates and merge.transforms(item.parameter.shape)]
-            if others := sorted(set(items) - set(matrices), key=lambda item: item.name):
+            blocks = blocks_of(items, self.rule) if ownership.sends_updates else []
+            matrices = {block.source for block in blocks}
+            if others := [item for item in items if item not in matrices]:
                 self.fragments[fragment].append(build(others))
-            lots = deal(matrices, ownership.owners, len(holders), self._settings.outer_bucket_mb, first=fragment)
-            self.fragments[fragment] += [build(lot, assignment=assignment) for assignment, lot in lots.items()]
+            lots = deal(blocks, ownership.owners, len(holders), self._settings.outer_bucket_mb, first=fragment)
+            for assignment, lot in lots.items():
+                self.fragments[fragment].append(build([b.source for b in lot], assignment=assignment, blocks=lot))
         known = self.buffers.release([item.name for item in parameters])
         for segment in self.segments if known else ():
             segment.set_global(known)

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
@@ -16,6 +16,7 @@ from lightning_diloco.outer.offer import make_offer
 from lightning_diloco.outer.pace import Pace
 from lightning_diloco.outer.protocol import Exchange, Outcome, PreemptedError, Requests, Sync, Transfer, Tuner
 from lightning_diloco.outer.restart import Restarts
+from lightning_diloco.outer.rule import Ending
 from lightning_diloco.outer.schedule import Slot
 from lightning_diloco.outer.settings import Settings
 from lightning_diloco.outer.swap import Swap
@@ -36,12 +37,11 @@ class Loop:
         exchange: Exchange,
         optimizers: Sequence[Optimizer],
         groups: Groups,
-        settings: Settings,
         requests: Requests,
         tuner: Tuner,
     ) -> None:
         self.groups, self._optimizers, self._requests, self._tuner = groups, optimizers, requests, tuner
-        self._use(exchange, settings)
+        self._use(exchange)
         self._hooks = [opt.register_step_pre_hook(lambda *_: self.weights.note_trainable()) for opt in optimizers]
         self.tally = Tally(self.schedule.fragments, exchange.weighs_by_samples)
         self.blocking = Blocking(self.weights.device, groups)
@@ -51,12 +51,15 @@ class Loop:
         self._in_flight: deque[tuple[Slot, Transfer]] = deque()
         # The step at which each fragment last became `x = G`.
         self.synced_at = [0] * self.schedule.fragments
+        # The step at which the run last ended. A run can be extended afterwards.
+        self.ended_at = 0
         # `finished` is this replica's state. The other two are the run's, which another replica may have ended.
         self.finished = self.is_ending = self._is_over = False
         self._applied: list[Outcome] = []
         self._shared_settings: Mapping[str, Any] = {}
 
-    def _use(self, exchange: Exchange, settings: Settings) -> None:
+    def _use(self, exchange: Exchange) -> None:
+        settings = exchange.settings
         self.exchange, self.weights, self.swap = exchange, exchange.weights, Swap(exchange.weights)
         self.settings, self.schedule = settings, settings.schedule
         self.restarts = Restarts(self._optimizers, settings)
@@ -82,16 +85,37 @@ class Loop:
         is_hurried = self._keep_pace()
         self._start(self.schedule.due(self._next_sync, self.steps, at_least=is_hurried))
         self._apply_until(self.steps)
+        if self.steps in self.schedule.opening_steps:
+            self._review_options()
 
-    def finish(self) -> None:
-        """Sync the last, partial round. Afterwards the model holds the global weights."""
-        if not self.finished:
-            self._tune()
-            self._apply_until(math.inf)
-            unsynced = sum(step < self.steps for step in self.synced_at)
-            self._start(self.schedule.due(self._next_sync, self.steps, at_least=unsynced, is_closing=True))
-            self._apply_until(math.inf)
-            self._end()
+    def finish(self, is_pause: bool = False) -> None:
+        """Sync the last, partial round. Afterwards the model holds the global weights.
+
+        A run that only pauses goes without the rule's ending, so that it continues as if it had never stopped.
+        """
+        if self.finished:
+            return
+        self._tune()
+        self._apply_until(math.inf)
+        if self.owes_ending and not is_pause:
+            self.weights.note_trainable()
+            slots = self._closing_slots(self.schedule.fragments)
+            self._start([slot._replace(ending=self._ending_of(slot.fragment)) for slot in slots])
+        else:
+            self._start(self._closing_slots(sum(step < self.steps for step in self.synced_at)))
+        self._apply_until(math.inf)
+        self._end(is_pause)
+
+    @property
+    def owes_ending(self) -> bool:
+        """Whether the global weights are an extrapolation, on which the rule lets no run end."""
+        return self.weights.rule.has_ending and self.ended_at < self.steps
+
+    def _closing_slots(self, count: int) -> list[Slot]:
+        return self.schedule.due(self._next_sync, self.steps, at_least=count, is_closing=True)
+
+    def _ending_of(self, fragment: int) -> Ending:
+        return Ending.AFTER_STEPS if self.synced_at[fragment] < self.steps else Ending.AFTER_SYNC
 
     def _start(self, slots: Sequence[Slot]) -> None:
         for slot in () if self._is_over else slots:
@@ -149,6 +173,8 @@ class Loop:
             return
         with self._blocked():
             outcome = self.exchange.join(self.steps, settings)
+        self.settings = self.settings.continuing(self.exchange.settings.rule_options())
+        self.schedule = self.settings.schedule
         self._apply(outcome)
         self._next_sync = outcome.next_sync
         if overdue := self.schedule.due(self._next_sync, self.steps):
@@ -162,26 +188,39 @@ class Loop:
     def _tune(self) -> None:
         """Choose the options for the coming step on, and only then join the run."""
         if self.settings.to_tune:
-            step, step_seconds = self.steps + 1, self._pace.shortest
+            step, step_seconds = self.steps + 1, self._pace.median
             # At that step, which a replica that lags must catch up with.
             self._meet(Header("the choice of options", step))
             before = self.blocking.seconds
             with self._blocked():
-                self.take_options(self._tuner.choose(self.weights, step, step_seconds))
+                self.take_options(self._tuner.choose(self.settings, self.weights, step, step_seconds))
             self.tuning_seconds = self.blocking.seconds - before
             self.join(self._shared_settings)
 
+    def _review_options(self) -> None:
+        """Right after a sync of the opening, nothing is in flight and every fragment is `G`."""
+        sync = self._applied[-1].sync if self._applied else None
+        if sync is None or sync.timing is None:
+            return
+        before = self.blocking.seconds
+        with self._blocked():
+            if settings := self._tuner.review(max(sync.timing.steps.values(), default=0.0)):
+                self.take_options(settings)
+                self._next_sync = self.schedule.syncs_by(self.steps)
+        self.tuning_seconds += self.blocking.seconds - before
+
     def take_options(self, settings: Settings) -> None:
-        """Before the first sync. The steps so far count as if the run had begun with these."""
-        if settings == self.settings.tuned({}):  # a second layout would take memory for nothing
+        """Go on under other options, while all fragments date from the same step. The outer momentum starts again."""
+        if settings.summary() == self.settings.summary():  # a second layout would take memory for nothing
             self.settings = settings
             return
         earlier = self.exchange
         with self.swap.global_weights():
+            earlier.weights.leave_device()  # so that the device never holds two layouts
             exchange = self._tuner.build(settings)
             exchange.weights.take_over(earlier.weights)
         earlier.close()
-        self._use(exchange, settings)
+        self._use(exchange)
         self.tally.split(settings.fragments)
         self.synced_at = self.synced_at[:1] * settings.fragments
 
@@ -194,11 +233,13 @@ class Loop:
         self.weights.overwrite_local()
         self.synced_at = [self.steps] * len(self.synced_at)
 
-    def _end(self) -> None:
+    def _end(self, is_pause: bool = False) -> None:
         with self._blocked():
             outcome = self.exchange.end(self.steps)
         self._apply(outcome)
         self._next_sync, self.finished = outcome.next_sync, True
+        if not is_pause:
+            self.ended_at = self.steps
 
     def take_outcomes(self) -> list[Outcome]:
         """What has been applied since the last call."""
@@ -240,6 +281,16 @@ class Loop:
     def continue_from(self, steps: int, synced_at: Sequence[int], in_flight: Sequence[tuple[Slot, Transfer]]) -> None:
         self.steps, self._next_sync, self.finished = steps, self.schedule.syncs_by(steps), False
         self.synced_at, self._in_flight = list(synced_at), deque(in_flight)
+
+    def rebase(self, names: Collection[str]) -> bool:
+        """Take what all ranks have written to these parameters for `G`, if the run allows it."""
+        is_allowed = self.exchange.rebase(names)
+        if is_allowed and min(self.synced_at) == self.steps:
+            self.ended_at = self.steps  # a run that stops here must end with what was written
+        return is_allowed
+
+    def note_ended_at(self, step: int) -> None:
+        self.ended_at = step
 
     def global_weights(self, survives_errors: bool = False) -> AbstractContextManager[None]:
         """A context in which the model holds the global weights. Crosses no slow link."""

@@ -9,6 +9,7 @@ from itertools import zip_longest
 
 from lightning_diloco.outer.loop import Loop
 from lightning_diloco.outer.protocol import Sync
+from lightning_diloco.outer.rule import Ending
 
 # A loss of more than this share of the time is worth advice.
 _NOTABLE = 0.1
@@ -35,10 +36,21 @@ class RoundMetrics:
             self._syncs.append(sync)
             # The syncs that close the run all start at its last step, and make one round.
             is_last = following is None or following.step != sync.step
-            ends_round = any(each.fragment == self._loop.schedule.last_fragment for each in self._syncs)
-            if is_last and (ends_round or (self._loop.finished and following is None)):
+            if not is_last:
+                continue
+            if all(each.ending is Ending.AFTER_SYNC for each in self._syncs):  # they follow a round that has ended
+                self._sums["bytes_sent"] += sum(each.bytes_sent for each in self._syncs)
+                self._syncs = []
+            elif self._is_round_whole() or (self._loop.finished and following is None):
                 rounds.append(self._end_round())
         return rounds
+
+    def _is_round_whole(self) -> bool:
+        schedule = self._loop.schedule
+        return any(
+            sync.fragment == schedule.last_fragment and not schedule.is_inside_opening_round(sync.step)
+            for sync in self._syncs
+        )
 
     def _end_round(self) -> dict[str, float]:
         syncs, self._syncs = self._syncs, []

@@ -23,9 +23,9 @@ class Pace:
         self._began, self._is_plain = self._now(), False
 
     @property
-    def shortest(self) -> float:
-        """Since the last `take_mean`. Unlike the mean, it leaves out a warm-up."""
-        return min(self._plain or self._others, default=0.0)
+    def median(self) -> float:
+        """Since the last `take_mean`. Unlike the mean, it leaves out a single slow or quick step."""
+        return statistics.median_low(self._plain or self._others or [0.0])
 
     def take_mean(self) -> float:
         """Since the last call, or as then if no step has ended."""

@@ -8,6 +8,7 @@ from lightning_diloco.outer.buffers import NamedTensors
 from lightning_diloco.outer.global_weights import GlobalWeights
 from lightning_diloco.outer.header import Flag, Header
 from lightning_diloco.outer.outliers import OutlierGuard
+from lightning_diloco.outer.rule import Ending
 from lightning_diloco.outer.schedule import Slot
 from lightning_diloco.outer.settings import Settings
 
@@ -71,6 +72,7 @@ class Sync:
     bytes_sent: float = 0.0
     has_buffers: bool = False
     outliers: tuple[int, ...] = ()
+    ending: Ending = Ending.NONE
     # Where replicas are weighed: the samples accepted from each, and the checksums of their first batches.
     samples: Mapping[int, int] = field(default_factory=dict)
     first_batches: tuple[int, ...] = ()
@@ -118,6 +120,8 @@ class Exchange(Protocol):
 
     replica: int
     replicas: int
+    # `join` may replace their rule by the run's.
+    settings: Settings
     # Laid out as this exchange shares out the work.
     weights: GlobalWeights
     guard: OutlierGuard
@@ -153,10 +157,13 @@ class Exchange(Protocol):
 
 
 class Tuner(Protocol):
-    """Chooses the options that the user has left to it. Both calls are collective."""
+    """Chooses the options that the user has left to it. All calls are collective."""
 
-    def choose(self, weights: GlobalWeights, step: int, step_seconds: float) -> Settings:
+    def choose(self, settings: Settings, weights: GlobalWeights, step: int, step_seconds: float) -> Settings:
         """Measure the link. No sync is due before `step` under the result."""
+
+    def review(self, step_seconds: float) -> Settings | None:
+        """After each sync of the opening. Gives other options if the steps have turned out unlike the first ones."""
 
     def build(self, settings: Settings) -> Exchange:
         """An exchange that takes the model's present weights for `G`."""

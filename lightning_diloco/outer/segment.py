@@ -12,19 +12,20 @@ from torch.utils._pytree import tree_map_only
 
 from lightning_diloco.comm.buckets import even_share, plan_ranges
 from lightning_diloco.comm.tensors import flat_views, is_dtensor, local, local_reals, same_bits
-from lightning_diloco.outer.codecs import Codec
-from lightning_diloco.outer.dealing import Assignment
-from lightning_diloco.outer.memory import CACHE_BYTES, Workspace, allocate
-from lightning_diloco.outer.settings import Settings
-from lightning_diloco.outer.step import (
+from lightning_diloco.outer.arithmetic import (
     OptimizerState,
-    OuterOptimizer,
     descend,
     is_elementwise,
     pseudo_gradient,
     squared_difference,
     sum_and_greatest,
 )
+from lightning_diloco.outer.codecs import Codec
+from lightning_diloco.outer.dealing import Assignment, Block
+from lightning_diloco.outer.memory import CACHE_BYTES, Workspace, allocate
+from lightning_diloco.outer.rule import Matrices, Rule
+from lightning_diloco.outer.schedule import Slot
+from lightning_diloco.outer.settings import Settings
 from lightning_diloco.replica.placement import LocalParameter
 
 
@@ -72,7 +73,8 @@ class Segment:
     """Parameters of one fragment with the same holders. Ranges count from the start of this rank's share.
 
     `shares` gives each holder's range of the whole. With `is_staged`, training goes on while the segment travels.
-    With an `assignment`, one holder has all of it, and one replica owns all of it.
+    With an `assignment`, it consists of `blocks`, one for each of `parameters`. One holder then has all of it, and one
+    replica owns all of it.
     """
 
     def __init__(
@@ -83,9 +85,13 @@ class Segment:
         ownership: Ownership,
         is_staged: bool,
         assignment: Assignment | None = None,
+        blocks: Sequence[Block] = (),
     ) -> None:
         self.parameters, self.holders, self.assignment = list(parameters), parameters[0].holders, assignment
-        self._ends = list(accumulate(local_reals(item.parameter).numel() for item in parameters))
+        self.blocks = list(blocks)
+        # The part of each parameter's flat shard that belongs to this segment.
+        self._parts = [b.local_range for b in blocks] or [range(local_reals(p.parameter).numel()) for p in parameters]
+        self._ends = list(accumulate(map(len, self._parts)))
         total, count = self._ends[-1], self.holders.size
         sole_holder = assignment.holder if assignment else None
         self.shares = [
@@ -125,14 +131,20 @@ class Segment:
         return Bucket(start, stop, width, owned, {}, *(self.weights.new_zeros(count, width) for count in counts))
 
     def ranges(self, start: int, stop: int) -> Iterator[ParameterRange]:
+        return (ParameterRange(self.parameters[index], *slices) for index, *slices in self._overlaps(start, stop))
+
+    def block_ranges(self, start: int, stop: int) -> list[tuple[Block, slice]]:
+        """The blocks that a range meets, and where in the range they lie."""
+        return [(self.blocks[index], in_range) for index, _, in_range in self._overlaps(start, stop)]
+
+    def _overlaps(self, start: int, stop: int) -> Iterator[tuple[int, slice, slice]]:
+        """For each parameter that a range meets: its index, and the common values' place in it and in the range."""
         start, stop = start + self._offset, stop + self._offset
         position = start
         while position < stop:
             index = bisect_right(self._ends, position)
-            origin, end = self._ends[index - 1] if index else 0, min(self._ends[index], stop)
-            yield ParameterRange(
-                self.parameters[index], slice(position - origin, end - origin), slice(position - start, end - start)
-            )
+            origin, end = self._ends[index] - self._parts[index].stop, min(self._ends[index], stop)
+            yield index, slice(position - origin, end - origin), slice(position - start, end - start)
             position = end
 
     def moving_buckets(self) -> list[Bucket]:
@@ -179,16 +191,16 @@ class Segment:
                     found += sum_and_greatest(squared_difference(weights, tile, out=room[: len(tile)]))
         return found
 
-    def step_owned(self, bucket: Bucket, gradient: Tensor, optimizer: OuterOptimizer, step: int) -> None:
-        """Overwrite the mean pseudo-gradient of the owned range by its update."""
+    def step_owned(self, bucket: Bucket, values: Tensor, rule: Rule, slot: Slot, matrices: Matrices = ()) -> None:
+        """`Rule.update` for the owned range."""
         start, stop = bucket.owned
         frozen = [span.in_range for span in self.ranges(start, stop) if span.source.name in self.frozen_names]
         # A frozen parameter's momentum stays as it is, like that of a bucket in which nothing moves.
         tensors = [value for value in bucket.state.values() if is_elementwise(value)]
         before = [(tensor[where], tensor[where].clone()) for tensor in tensors for where in frozen]
-        optimizer.update(gradient, self.weights[start:stop], bucket.state, step)
-        for view, values in before:
-            view.copy_(values)
+        rule.update(values, self.weights[start:stop], bucket.state, slot.step, slot.ending, matrices)
+        for view, kept in before:
+            view.copy_(kept)
 
     def pseudo_gradient(self, bucket: Bucket, out: Tensor) -> None:
         """Write `G - x` to the start of the flat tensor `out`, and zeros to the rest."""
@@ -241,8 +253,8 @@ class Segment:
         self.write_share(0, share)
         self.spread()
 
-    def global_parameters(self) -> Iterator[tuple[LocalParameter, Tensor]]:
-        """On the first holder, `G` for each parameter's local part. It may share memory with `weights`."""
+    def global_parts(self) -> Iterator[tuple[LocalParameter, range, Tensor]]:
+        """On the first holder, `G` for a range of each parameter's flat shard. It may share memory with `weights`."""
         whole, holders = self.weights, self.holders
         if holders.rank > 0:
             if len(whole):
@@ -256,10 +268,7 @@ class Segment:
                     room = holders.for_wire(whole[start:stop].to(self.weights.device))
                     holders.send_receive({}, {holder: room}).wait()
                     whole[start:stop].copy_(room)
-        for item, values in zip(self.parameters, whole.tensor_split(self._ends[:-1]), strict=True):
-            reals = local_reals(item.parameter)
-            values = values.view(reals.shape).to(reals.dtype)
-            yield item, torch.view_as_complex(values.clone()) if item.parameter.is_complex() else values
+        yield from zip(self.parameters, self._parts, whole.tensor_split(self._ends[:-1]), strict=True)
 
     def moved(self) -> set[str]:
         """The parameters whose local values are not `G`, as far as this rank's share shows."""

@@ -10,17 +10,18 @@ from torch.optim import Optimizer
 from lightning_diloco.comm.buckets import check_cap
 from lightning_diloco.comm.topology import check_count
 from lightning_diloco.outer.codecs import CODECS
-from lightning_diloco.outer.merge import MERGES, Merge
+from lightning_diloco.outer.rule import RULES, Rule
 from lightning_diloco.outer.schedule import Schedule
-from lightning_diloco.outer.step import Nesterov, OuterOptimizer
 from lightning_diloco.outer.torch_optimizer import TorchOuterOptimizer
 
 OptimizerCallable = Callable[[Iterable], Optimizer]
 # Each costs three threads, and a socket for every other replica.
 _MOST_CONNECTIONS = 32
 TUNABLE = ("sync_every", "compression", "fragments", "overlap_steps")
-# Stands for one of those that the user has not set. LightningCLI passes every default on as if it had been typed.
+# Stands for an option that the user has not set. LightningCLI passes every default on as if it had been typed.
 DEFAULT = "default"
+# The options that replace a constant of the rule, and that constant's name.
+_CONSTANTS = {"outer_lr": "lr", "outer_momentum": "momentum", "momentum_warmup_steps": "warmup_steps"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,14 +39,17 @@ class Settings:
     compression: str | None = None
     fragments: int = 1
     overlap_steps: int = 0
-    merge: str = "mean"
+    merge: str = "spectral"
     outlier_factor: float | None = 4.0
     # The options that are still to be chosen by measurement. Until then they hold their defaults.
     to_tune: tuple[str, ...] = ()
+    # These two follow from which options were set. An open rule gives way to that of a run which is continued.
+    has_brake: bool = True
+    is_rule_open: bool = False
 
     @staticmethod
     def option_names() -> set[str]:
-        return {field.name for field in fields(Settings)} - {"to_tune"} | {"tune"}
+        return {field.name for field in fields(Settings)} - {"to_tune", "has_brake", "is_rule_open"} | {"tune"}
 
     @staticmethod
     def from_options(*, tune: bool = False, **options: Any) -> "Settings":
@@ -54,6 +58,7 @@ class Settings:
             raise ValueError(f"`tune` must be True or False, but is {tune!r}.")
         unset = tuple(name for name in TUNABLE if options.get(name, DEFAULT) == DEFAULT)
         given = {name: value for name, value in options.items() if name not in unset}
+        given |= _rule_meant_by(given)
         counts = [given.get("fragments", 1), given.get("overlap_steps", 0)]
         if tune and "sync_every" in unset and all(isinstance(count, int) for count in counts):
             given["sync_every"] = max(Settings.sync_every, counts[0], counts[1] + 1)
@@ -63,11 +68,24 @@ class Settings:
         """With the options that were left open taken from `chosen`."""
         return replace(self, **{name: chosen[name] for name in self.to_tune if name in chosen}, to_tune=())
 
+    def continuing(self, saved: Mapping[str, Any]) -> "Settings":
+        """With the rule of the run whose `summary` is `saved`, as far as the user has not asked for another."""
+        merge, has_brake = merge_of(saved), saved.get("brake", False)
+        if self.is_rule_open:
+            constants: dict[str, Any] = {name: saved.get(name) for name in _CONSTANTS}
+            return replace(self, merge=merge, has_brake=has_brake, **constants)
+        return replace(self, has_brake=False) if merge == self.merge and not has_brake else self
+
     def __post_init__(self) -> None:
-        self._require("merge", self.merge in list(MERGES), f"one of {list(MERGES)}")
-        for name, value in self.merge_rule.constants.items():
+        self._require("merge", self.merge in list(RULES), f"one of {list(RULES)}")
+        object.__setattr__(self, "has_brake", self.has_brake and RULES[self.merge].has_brake)
+        if self.merge == "spectral":
+            reason = 'left out under `merge="spectral"`, whose brake and ending act on its own momentum'
+            self._require("outer_optimizer", self.outer_optimizer is None, reason)
+        for name, constant in _CONSTANTS.items():
+            value = getattr(RULES[self.merge], constant)
             if self.outer_optimizer is not None:
-                is_unchanged = getattr(self, name) in (None, value, Merge.constants[name])
+                is_unchanged = getattr(self, name) in (None, value, getattr(RULES["mean"], constant))
                 self._require(name, is_unchanged, "left out when `outer_optimizer` is given, which takes its place")
             if getattr(self, name) is None:
                 object.__setattr__(self, name, value)
@@ -90,29 +108,33 @@ class Settings:
             self._require("outer_backend", self.outer_backend == "gloo", reason)
         is_factor = self.outlier_factor is None or (isinstance(self.outlier_factor, real) and self.outlier_factor > 1)
         self._require("outlier_factor", is_factor, "a number above 1, or None")
-        self.optimizer()
-
-    @property
-    def merge_rule(self) -> Merge:
-        return MERGES[self.merge]()
+        self.rule()
 
     @property
     def schedule(self) -> Schedule:
-        return Schedule(self.sync_every, self.fragments, self.overlap_steps)
+        return Schedule(self.sync_every, self.fragments, self.overlap_steps, RULES[self.merge].opening)
 
-    def optimizer(self, is_portable: bool = False) -> OuterOptimizer:
-        if self.outer_optimizer is not None:
-            return TorchOuterOptimizer(self.outer_optimizer)
-        assert self.outer_lr and self.outer_momentum is not None and self.momentum_warmup_steps is not None
-        return Nesterov(self.outer_lr, self.outer_momentum, self.momentum_warmup_steps, is_portable)
+    def rule(self) -> Rule:
+        optimizer = self._custom_optimizer()
+        return rule_of(self._rule_options(optimizer), optimizer)
+
+    def rule_options(self) -> dict[str, Any]:
+        """What `rule_of` needs, as plain values."""
+        return self._rule_options(self._custom_optimizer())
+
+    def _custom_optimizer(self) -> TorchOuterOptimizer | None:
+        return None if self.outer_optimizer is None else TorchOuterOptimizer(self.outer_optimizer)
+
+    def _rule_options(self, optimizer: TorchOuterOptimizer | None) -> dict[str, Any]:
+        if optimizer is not None:
+            return {"merge": self.merge, "outer_optimizer": optimizer.description}
+        constants = {name: getattr(self, name) for name in _CONSTANTS}
+        return {"merge": self.merge, **constants} | ({"brake": True} if self.has_brake else {})
 
     def summary(self) -> dict[str, Any]:
         """The options that all replicas must agree on, as plain values."""
         names = ("sync_every", "outer_backend", "outer_bucket_mb", "compression", "fragments", "overlap_steps")
-        return {
-            **{name: getattr(self, name) for name in (*names, "merge", "outlier_factor")},
-            **self.optimizer().options,
-        }
+        return {name: getattr(self, name) for name in (*names, "outlier_factor")} | self.rule_options()
 
     def describe(self) -> str:
         shown = self.summary() | dict.fromkeys(self.to_tune, "to be tuned")
@@ -125,6 +147,29 @@ class Settings:
     def _require(self, name: str, holds: bool, requirement: str) -> None:
         if not holds:
             raise ValueError(f"`{name}` must be {requirement}, but is {getattr(self, name)!r}.")
+
+
+def _rule_meant_by(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Whoever sets one of the DiLoCo paper's options, and no merge, means the paper's rule."""
+    given = {name for name in (*_CONSTANTS, "outer_optimizer") if options.get(name) is not None}
+    merge = options.get("merge", DEFAULT)
+    is_open = merge == DEFAULT and not given
+    if merge == DEFAULT:
+        merge = "mean" if given else "spectral"
+    # Constants that were chosen for the isotropic merge by hand were chosen without a brake.
+    has_brake = merge != "isotropic" or given <= {"momentum_warmup_steps"}
+    return {"merge": merge, "has_brake": has_brake, "is_rule_open": is_open}
+
+
+def merge_of(summary: Mapping[str, Any]) -> str:
+    """The first release had only the mean, and didn't store its name."""
+    return summary.get("merge", "mean")
+
+
+def rule_of(summary: Mapping[str, Any], optimizer: TorchOuterOptimizer | None = None) -> Rule:
+    constants = {constant: summary[name] for name, constant in _CONSTANTS.items() if name in summary}
+    rule = replace(RULES[merge_of(summary)], optimizer=optimizer, **constants)
+    return rule if summary.get("brake") else replace(rule, has_brake=False, safe_weight=1.0)
 
 
 def as_arguments(options: Mapping[str, Any]) -> str:

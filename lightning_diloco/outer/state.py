@@ -3,21 +3,24 @@
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import fields
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_diloco.comm.groups import gather_or_raise
 from lightning_diloco.comm.world import warn_on_first_rank
 from lightning_diloco.names import Spelling, listed
+from lightning_diloco.outer import brake
+from lightning_diloco.outer.arithmetic import descend, is_elementwise
+from lightning_diloco.outer.dealing import Block
 from lightning_diloco.outer.loop import Loop
 from lightning_diloco.outer.protocol import Completed, Outcome, Sync
+from lightning_diloco.outer.rule import RULES
 from lightning_diloco.outer.schedule import Schedule, Slot
-from lightning_diloco.outer.segment import Bucket, Segment
-from lightning_diloco.outer.settings import as_arguments
-from lightning_diloco.outer.step import descend, is_elementwise
+from lightning_diloco.outer.segment import Bucket, Segment, outer_dtype
+from lightning_diloco.outer.settings import as_arguments, merge_of
 from lightning_diloco.replica.placement import LocalParameter, StateSlice
 
 log = logging.getLogger("lightning_diloco")
@@ -65,16 +68,18 @@ def export(loop: Loop, once: bool) -> tuple[dict[str, Any], list[StateSlice]]:
                     else:
                         for span in segment.ranges(*bucket.owned):
                             scalars.setdefault(span.source.name, {})[key] = value
+    slices += [_brake_slice(b, weights.brakes[b.key]) for b in weights.own_blocks() if b.key in weights.brakes]
     if loop.settings.outer_optimizer is not None:
         scalars = {name: value for part in loop.groups.world.gather_objects(scalars) for name, value in part.items()}
     values = {
         "steps": loop.steps,
         "synced_at": loop.synced_at,
+        "ended_at": loop.ended_at,
         "loss": loop.tally.loss,
         "replicas": loop.exchange.replicas,
         "settings": loop.settings.summary(),
         "is_tuning": bool(loop.settings.to_tune),
-        "family": loop.settings.optimizer().family,
+        "family": weights.rule.family,
         "fragment_of": weights.fragment_of,
         "in_flight": [(slot.apply_at, _stored_sync(outcome.sync)) for slot, outcome in in_flight if outcome.sync],
         "scalars": scalars,
@@ -114,10 +119,13 @@ def restore(
     by_name = {kind: buffers.keys_of(named) for kind, named in by_name.items()}
     same_replicas = values["replicas"] == loop.exchange.replicas
     schedule, steps = loop.schedule, values["steps"]
-    same_schedule = Schedule(*(values["settings"][field.name] for field in fields(Schedule))) == schedule
+    then, merge = values["settings"], merge_of(values["settings"])
+    same_schedule = schedule == Schedule(
+        then["sync_every"], then["fragments"], then["overlap_steps"], RULES[merge].opening
+    )
     keeps_round = same_replicas and (same_schedule or not values["in_flight"])
     keeps_errors = keeps_round and values["settings"]["compression"] == settings.compression
-    same_family, merge = values["family"] == settings.optimizer().family, values["settings"].get("merge", "mean")
+    same_family = values["family"] == weights.rule.family
     keeps_optimizer = same_family and merge == settings.merge
 
     loop.settle()
@@ -147,6 +155,10 @@ def restore(
                     _fill(kind, segment, position, error, read)
                 if keeps_optimizer:
                     _restore_optimizer(segment, bucket, scalars, read, outer_keys)
+        for block in weights.own_blocks() if keeps_optimizer else ():
+            stored = _brake_slice(block, brake.initial_state(outer_dtype(block.source.parameter)))
+            if read(*stored):
+                weights.brakes[block.key] = stored.values
 
     # Reading can fail on one rank alone, so it ends before the first collective.
     gather_or_raise(loop.groups.world, read_segments)
@@ -174,6 +186,7 @@ def restore(
         in_flight.append((Slot(number, sync.fragment, sync.step, apply_at), Completed(outcome)))
     oldest = min(values["synced_at"]) if keeps_round else steps
     loop.continue_from(steps, values["synced_at"] if keeps_fragments else [oldest] * schedule.fragments, in_flight)
+    loop.note_ended_at(values.get("ended_at", 0))
     since_sync, steps_trained = values.get("steps_trained", (None, steps))
     since_sync = since_sync if since_sync and keeps_fragments else [steps - step for step in loop.synced_at]
     loop.tally.restore(values["loss"], samples, since_sync, steps_trained)
@@ -194,17 +207,17 @@ def restore(
 
 
 def _keep_options(loop: Loop, values: Mapping[str, Any]) -> None:
-    """Options are chosen once in a run, so those that are left to tuning stay as they were stored."""
-    if loop.settings.to_tune and not values.get("is_tuning"):
-        names = loop.settings.to_tune
-        loop.take_options(loop.settings.tuned(values["settings"]))
-        if loop.groups.rank == 0:
-            kept = as_arguments({name: getattr(loop.settings, name) for name in names})
-            log.warning(f"DiLoCo: a resumed run is not tuned again. It keeps {kept}. Set them to change them.")
+    """A run keeps the rule and the tuned options that it was stored with, unless the user has set others."""
+    settings = loop.settings.continuing(values["settings"])
+    names = () if values.get("is_tuning") else settings.to_tune
+    loop.take_options(settings.tuned(values["settings"]) if names else settings)
+    if names and loop.groups.rank == 0:
+        kept = as_arguments({name: getattr(loop.settings, name) for name in names})
+        log.warning(f"DiLoCo: a resumed run is not tuned again. It keeps {kept}. Set them to change them.")
 
 
 def adopt_momentum(loop: Loop, steps: int, read: Reader) -> None:
-    """Take over only the outer momentum, from a run that has made `steps` steps."""
+    """Take over only the outer momentum, from a run that has made `steps` steps under the paper's rule."""
     _keep_options(loop, {"settings": {}})
     loop.continue_from(steps, [steps] * loop.schedule.fragments, ())
     for segment in loop.weights.segments:
@@ -220,6 +233,11 @@ def _restore_optimizer(segment: Segment, bucket: Bucket, scalars: dict, read: Re
             bucket.state[key] = values
     for span in segment.ranges(start, stop):
         bucket.state.update(deepcopy(scalars.get(span.source.name, {})))
+
+
+def _brake_slice(block: Block, state: Tensor) -> StateSlice:
+    """A brake's state is stored as a small tensor of its own, which is the same however the block is sharded."""
+    return StateSlice(f"brake/{block.rows.start}", replace(block.source, parameter=nn.Parameter(state)), 0, state)
 
 
 def _errors(bucket: Bucket) -> Iterator[tuple[str, int, Tensor]]:

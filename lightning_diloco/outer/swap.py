@@ -36,7 +36,7 @@ class Swap:
             return
         weights = self._weights
         reshard(weights.model)
-        shared = [item for s in weights.segments if survives_errors and s.holders.size > 1 for item in s.parameters]
+        shared = {item for s in weights.segments if survives_errors and s.holders.size > 1 for item in s.parameters}
         copies = [(item.parameter, local(item.parameter).to("cpu", copy=True)) for item in shared]
         own = LocalWeights({s: s.read_local() for s in weights.segments}, weights.buffers.read_local())
         self.set_aside = own
@@ -85,7 +85,7 @@ class Swap:
             with self.global_weights():
                 return deepcopy(model.state_dict())
         if self._weights.is_first_replica:
-            values = {_identity(item.parameter): v for s in self._weights.segments for item, v in s.global_parameters()}
+            values = {_identity(item.parameter): value for item, value in self._weights.global_parameters()}
             kept, named = self._weights.buffers.global_values, (*model.named_buffers(), *model.named_parameters())
             values |= {_identity(tensor): kept[name] for name, tensor in named if name in kept}
             state.update({key: values[its] for key, its in tensors.items() if its in values and state[key].numel()})

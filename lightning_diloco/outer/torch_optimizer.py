@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_diloco.outer.step import OptimizerState, OuterOptimizer
+from lightning_diloco.outer.arithmetic import OptimizerState
 
 
-class TorchOuterOptimizer(OuterOptimizer):
+class TorchOuterOptimizer:
     """Any element-wise `torch.optim` optimizer."""
 
     def __init__(self, build: Callable[[Iterable], Optimizer]) -> None:
@@ -23,9 +23,10 @@ class TorchOuterOptimizer(OuterOptimizer):
                 f"parameters, because it is stepped on flat slices of the model. This one can't be used: {error}"
             ) from error
         self.family = type(optimizer).__name__
-        self.options = {"outer_optimizer": f"{self.family} {optimizer.defaults}"}
+        self.description = f"{self.family} {optimizer.defaults}"
 
-    def update(self, gradient: Tensor, weights: Tensor, state: OptimizerState, step: int) -> None:
+    def update(self, gradient: Tensor, weights: Tensor, state: OptimizerState) -> None:
+        """Overwrite `gradient` with what is to be subtracted from `weights`."""
         moved = nn.Parameter(weights.clone())
         moved.grad = gradient
         optimizer = self._build([moved])
@@ -47,7 +48,7 @@ class TorchOuterOptimizer(OuterOptimizer):
             whole.grad = gradient.clone()
             optimizer.step()
             for gradient_half, weights_half, state in zip(gradient.chunk(2), weights.chunk(2), states, strict=True):
-                self.update(gradient_half, weights_half, state, step)
+                self.update(gradient_half, weights_half, state)
             weights -= gradient
         if not torch.allclose(weights, whole, rtol=1e-9, atol=1e-12):
             raise ValueError(f"{type(optimizer).__name__} gives another result on two halves than on the whole.")

@@ -29,7 +29,14 @@ from lightning_diloco.trainer import checks
 from lightning_diloco.trainer.checkpoint_callback import awaits_epoch_end
 from lightning_diloco.trainer.compat import loops, restarts
 from lightning_diloco.trainer.hook_weights import HookWeights
-from lightning_diloco.trainer.lockstep import Lockstep, is_last_epoch, is_out_of_steps, why_stopping
+from lightning_diloco.trainer.lockstep import (
+    Lockstep,
+    has_limit,
+    is_last_epoch,
+    is_out_of_steps,
+    steps_left,
+    why_stopping,
+)
 from lightning_diloco.trainer.preemption.exit import Preemption
 from lightning_diloco.trainer.report import Report, batch_size
 from lightning_diloco.trainer.resume.data import DataPosition
@@ -116,7 +123,7 @@ class Fit:
     def _end_untrained(self) -> None:
         """The state must still be there for `trainer.save_checkpoint`."""
         loop = self._build_loop()
-        if min(loop.synced_at) == loop.steps:
+        if min(loop.synced_at) == loop.steps and not loop.owes_ending:
             loop.abandon_round()
             return
         # The checkpoint dates from before the last sync, or from the wait for it.
@@ -172,6 +179,7 @@ class Fit:
             first_global_step=lambda: self._first_global_step if module.automatic_optimization else None,
             has_resumed=lambda: self._has_resumed,
             why_stopping=partial(why_stopping, trainer),
+            steps_left=partial(steps_left, trainer),
         )
 
     def _version(self) -> Version:
@@ -265,8 +273,11 @@ class Fit:
             rank_zero_info(f"DiLoCo: `max_time` is reached, so training stops with the sync at step {loop.steps}.")
         if self._agreed & Flag.STOP:
             trainer.should_stop = True
-        if self._agreed & Flag.STOP or is_out_of_steps(trainer) or (trainer.is_last_batch and is_last_epoch(trainer)):
-            self._advance(loop.finish)
+        is_complete = is_out_of_steps(trainer) or (trainer.is_last_batch and is_last_epoch(trainer))
+        if self._agreed & Flag.STOP or is_complete:
+            # A job that runs out of time leaves the rest of its run to a later job, or to the other sites.
+            has_more = bool(self._store) or (has_limit(trainer) and not is_complete)
+            self._advance(partial(loop.finish, is_pause=bool(self._agreed & Flag.OUT_OF_TIME) and has_more))
 
     def _step(self) -> bool:
         """Returns whether the run goes on."""

@@ -76,7 +76,7 @@ class HookWeights:
         by_rank = loop.groups.world.gather_objects(written)
         names = set().union(*by_rank)
         differing = self._differing({p.name: p.parameter for p in loop.weights.parameters if p.name in names})
-        is_global = not differing and loop.exchange.rebase(names)
+        is_global = not differing and loop.rebase(names)
         loop.swap.keep_as_local(set().union(*(by_rank[rank] for rank in loop.groups.replica.ranks)))
         self.rewrites += is_global
         if not is_global:

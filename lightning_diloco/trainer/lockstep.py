@@ -22,6 +22,19 @@ def is_last_epoch(trainer: Trainer) -> bool:
     return trainer.max_epochs is not None and 0 <= trainer.max_epochs <= trainer.current_epoch + 1
 
 
+def has_limit(trainer: Trainer) -> bool:
+    return trainer.max_steps >= 0 or trainer.max_epochs not in (None, -1)
+
+
+def steps_left(trainer: Trainer) -> int | None:
+    """How many steps the run will still make. None if it has no known end, or may stop well before it."""
+    total = trainer.estimated_stepping_batches
+    if not 0 <= total < math.inf or stock_callbacks.of_kind(trainer, EarlyStopping):
+        return None
+    # `global_step` and `max_steps` count the steps of every optimizer.
+    return max(0, int(total) - trainer.global_step) // max(1, len(trainer.optimizers))
+
+
 def is_out_of_time(trainer: Trainer) -> bool:
     """Whether `max_time` is what stops training. A timer that goes by epochs has set `should_stop` itself."""
     remaining = (timer.time_remaining() for timer in stock_callbacks.of_kind(trainer, Timer))

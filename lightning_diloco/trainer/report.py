@@ -39,11 +39,6 @@ class Report:
                 "DiLoCo: unlike under DDP, each replica clips its own gradients, `sync_dist` in a training step covers "
                 "one replica, and buffers are averaged."
             )
-        if loop.exchange.replicas >= 4 and loop.settings.merge == "mean":
-            rank_zero_info(
-                f"DiLoCo: with {loop.exchange.replicas} replicas the plain mean can end well above DDP's loss. "
-                'Try `merge="isotropic"`.'
-            )
         # Waiting for the slowest loader's first batch is no fault of the link.
         self._metrics.start_clocks()
 

@@ -75,7 +75,8 @@ class StrategyMixin(OpenDDPStrategy):
         fragments: Parts of the model that are synced at staggered steps, each once a round. By default 1.
         overlap_steps: Steps for which training goes on while a fragment is exchanged. By default 0.
         tune: Measure the link and the first steps, and choose those of these three and `sync_every` that aren't set.
-        merge: "isotropic" flattens the spectrum of each matrix's mean pseudo-gradient, for four or more replicas.
+        merge: The outer rule. By default "spectral", or that of the run that is continued. Setting `outer_lr`, the
+            momentum or `outer_optimizer` makes the default "mean", which is the DiLoCo paper's rule.
         outlier_factor: A replica that moves this many times further than the rest is left out. None never does.
         zero1: Splits the inner optimizer's state over a replica's data ranks.
         tensor_parallel_size: Size of the "tensor_parallel" dimension of `self.device_mesh`.
@@ -113,7 +114,7 @@ class StrategyMixin(OpenDDPStrategy):
         fragments: int | Literal["default"] = "default",
         overlap_steps: int | Literal["default"] = "default",
         tune: bool = False,
-        merge: Literal["mean", "isotropic"] = "mean",
+        merge: Literal["spectral", "mean", "isotropic", "default"] = "default",
         outlier_factor: float | None = 4.0,
         zero1: ZeRO1 | None = None,
         tensor_parallel_size: int = 1,

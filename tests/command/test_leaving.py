@@ -19,6 +19,8 @@ from tests.training import Regressor, assert_identical, make_trainer, shard_batc
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 QUIET = {"accelerator": "cpu", "logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+# The default rule's opening would sync after every step.
+EVERY_SECOND_STEP = {"sync_every": 2, "merge": "mean"}
 
 
 def export(*arguments):
@@ -56,7 +58,7 @@ def leave_and_resume(folder):
     savers = [DiLoCoCheckpoint(folder / "ours", filename="{step}", every_n_rounds=1, save_top_k=-1)]
     savers.append(ModelCheckpoint(folder / "stock", "{step}", every_n_train_steps=1, save_top_k=-1))
     callbacks = [LambdaCallback(on_train_batch_end=note), *savers]
-    make_trainer({"sync_every": 2}, max_steps=6, callbacks=callbacks).fit(Adapted())
+    make_trainer(EVERY_SECOND_STEP, max_steps=6, callbacks=callbacks).fit(Adapted())
     resumed = {}
     for name in ("ours/step=2", "ours/step=4", "ours/last", "stock/step=3", "stock/step=4"):
         path = folder / f"{name.replace('/', '-')}.ckpt"
@@ -160,7 +162,7 @@ class Diverges(Adapted):
 
 def save_with_a_diverged_replica(folder):
     saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
-    make_trainer({"sync_every": 2}, max_steps=4, callbacks=[saver]).fit(Diverges())
+    make_trainer(EVERY_SECOND_STEP, max_steps=4, callbacks=[saver]).fit(Diverges())
 
 
 def test_the_optimizer_of_a_diverged_replica_is_passed_over(tmp_path):

@@ -59,6 +59,18 @@ def test_overlap_cannot_outrun_the_link(capsys):
     assert found["yours"]["compute_share"] == pytest.approx(5 / (800 / 95))
 
 
+def test_the_runs_length_the_free_memory_and_the_rules_time_count_as_in_tuning(capsys):
+    slow = (*JOB, "--bandwidth-mbit=1")
+    lengths = [
+        plan(capsys, *slow, f"--steps={steps}")["recommended"]["settings"]["sync_every"] for steps in (300, 10**4)
+    ]
+    assert lengths == [30, 500]
+    assert plan(capsys, *slow, "--free-memory-gb=0.3")["recommended"]["settings"]["compression"] == "bf16"
+    found = plan(capsys, *JOB, "--rule-seconds=2")["default"]
+    assert found["compute_share"] == pytest.approx(15 / (15 + 800 / 95 + 2))
+    assert found["opening_seconds"] == pytest.approx(16 * (800 / 95 + 2))
+
+
 def test_ddp_is_advised_where_it_is_fast_enough(capsys):
     # 2 s of work, against 0.008 s on the link.
     assert main(["plan", "--parameters=25M", "--step-seconds=2", "--bandwidth-mbit=100000"]) == 0

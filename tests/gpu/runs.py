@@ -13,6 +13,8 @@ from tests.training import make_trainer
 
 STEPS = 8
 STREAMING = {"fragments": 2, "overlap_steps": 1}
+# The default rule. The helpers' own warm-up would ask for the paper's.
+SPECTRAL = {"sync_every": 3, "momentum_warmup_steps": None}
 
 
 class TinyForGloo(Tiny):

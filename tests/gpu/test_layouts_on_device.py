@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lightning_diloco import DiLoCoCheckpoint, Pipeline, ZeRO1, load_global_weights
-from tests.gpu.runs import STEPS, STREAMING, TinyForGloo, assert_moved_like, fit
+from tests.gpu.runs import SPECTRAL, STEPS, STREAMING, TinyForGloo, assert_moved_like, fit
 from tests.replica.models import FAST, Tiny, assemble, check, run_each
 from tests.rigs.device import ON_CUDA
 from tests.training import assert_identical, reference
@@ -53,6 +53,8 @@ def train_save_and_resume(name, model_class, folder, backend, nodes):
         "saved": partial(fit_and_save, build, strategy | SQUEEZED, folder, nodes=nodes),
         # An exchange is in flight at this step.
         "resumed": partial(fit, build, strategy | SQUEEZED, folder / "step=4.ckpt", nodes=nodes),
+        "spectral": partial(fit_and_save, build, strategy | SPECTRAL, folder / "spectral", nodes=nodes),
+        "spectral, resumed": partial(fit, build, strategy | SPECTRAL, folder / "spectral/step=4.ckpt", nodes=nodes),
     }
     replicas = min(2, 4 // size)
     results = run_each(replicas * size, scenarios, nodes=nodes)
@@ -62,6 +64,8 @@ def train_save_and_resume(name, model_class, folder, backend, nodes):
     assert_moved_like(assemble(results["bf16"]), expected(), Tiny(), share=0.15)
     assert_moved_like(weights := assemble(results["saved"]), expected(**STREAMING), Tiny(), share=0.03)
     assert_identical(weights, assemble(results["resumed"]), dict(load_global_weights(folder / f"step={STEPS}.ckpt")))
+    assert_moved_like(weights := assemble(results["spectral"]), expected(**SPECTRAL), Tiny(), share=0.01)
+    assert_identical(weights, assemble(results["spectral, resumed"]))
 
 
 @pytest.mark.parametrize("name", cases(most_ranks=4))

@@ -10,7 +10,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 
 from lightning_diloco import DiLoCoCheckpoint, OuterLoop, StoreExchange
 from tests.comm.test_collectives import every_collective
-from tests.gpu.runs import STEPS, STREAMING, assert_moved_like, fit
+from tests.gpu.runs import SPECTRAL, STEPS, STREAMING, assert_moved_like, fit
 from tests.ranks import Job, join_process_group, run, succeeded
 from tests.replica.models import FAST, assemble, check, run_each
 from tests.rigs.device import DEVICE, ON_CUDA, devices_of
@@ -35,6 +35,8 @@ OUTER = {
     "bf16": ({"compression": "bf16"}, {}, 0.01),
     "int8": ({"compression": "int8"}, {}, 0.02),
     "int4, overlap and offload": (STREAMING | {"compression": "int4"}, {"offload": True}, 0.15),
+    "spectral": (SPECTRAL, {}, 0.01),
+    "spectral, int4, overlap and offload": (SPECTRAL | STREAMING | {"compression": "int4"}, {"offload": True}, 0.15),
     "isotropic": ({"merge": "isotropic"}, {}, 0.01),
 }
 PRECISIONS = {"64-true": 0.002, "16-mixed": 0.03, "bf16-mixed": 0.15, "bf16-true": 0.3}
@@ -119,7 +121,10 @@ def site(url, replica, options):
     return fit(WithBuffers, options | {"exchange": StoreExchange(url, replica=replica, replicas=2, grace_seconds=100)})
 
 
-@pytest.mark.parametrize(("options", "offload"), [({}, False), (STREAMING | {"compression": "int8"}, True)])
+@pytest.mark.parametrize(
+    ("options", "offload"),
+    [({}, False), (STREAMING | {"compression": "int8"}, True), (SPECTRAL | {"compression": "int8"}, False)],
+)
 def test_two_sites(options, offload, tmp_path):
     jobs = [Job(site, 1, str(tmp_path / "run"), replica, options | {"offload": offload}) for replica in range(2)]
     weights = assemble([outcome.value for outcomes in [job.wait() for job in jobs] for outcome in succeeded(outcomes)])

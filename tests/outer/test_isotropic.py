@@ -7,11 +7,12 @@ import torch
 from torch import nn
 
 from lightning_diloco import DiLoCoCheckpoint, OuterLoop, Pipeline, ZeRO1
-from lightning_diloco.outer.merge import Isotropic
+from lightning_diloco.outer.flattening import flatten
 from tests.checkpoint.test_exact_resume import check as check_resumes
 from tests.ranks import join_process_group, launch, run, succeeded
+from tests.reference_rule import flattened
 from tests.replica.models import Tiny, check, fit, run_each
-from tests.training import WORKED, Regressor, assert_identical, isotropic, make_trainer, reference, weights_of
+from tests.training import Regressor, assert_identical, make_trainer, reference, weights_of
 
 ISOTROPIC = {"sync_every": 3, "momentum_warmup_steps": 6, "merge": "isotropic"}
 STREAMING = {"fragments": 2, "overlap_steps": 1}
@@ -19,7 +20,7 @@ STREAMING = {"fragments": 2, "overlap_steps": 1}
 
 def test_two_singular_values_worked_by_hand():
     # 0.6 and 0.8 go through five steps of the polynomial to 0.7229 and 1.1192. 6.6454 / 1.7752 scales them back.
-    merged = Isotropic().transform(torch.diag(torch.tensor([3.0, 4.0])))
+    merged = flatten(torch.diag(torch.tensor([3.0, 4.0])), steps=5)
     torch.testing.assert_close(merged, torch.diag(torch.tensor([0.7229, 1.1192])) * 6.6454 / 1.7752, rtol=0, atol=1e-3)
 
 
@@ -54,7 +55,7 @@ def test_zero_deficient_tall_tiny_and_convolutional_tensors(options):
     results = run(merge_awkward_tensors, 3, options)
     assert_identical(*results)
     for name, mean in awkward_means().items():
-        expected, scale = isotropic(mean) if mean.dim() > 1 else mean, 1e-30 if name == "tiny" else 1
+        expected, scale = flattened(mean, steps=5) if mean.dim() > 1 else mean, 1e-30 if name == "tiny" else 1
         torch.testing.assert_close(-results[0][name] / scale, expected / scale, rtol=0, atol=5e-4, msg=name)
 
 
@@ -134,8 +135,3 @@ def test_the_other_merge_resumes_with_a_fresh_momentum_and_says_so(tmp_path, sav
     outcome = succeeded(launch(resume_under, 2, tmp_path, saved, resumed))[0]
     torch.testing.assert_close(*outcome.value)
     assert any(f'momentum, which was built up for `merge="{saved}"`' in text for text in outcome.warnings)
-
-
-def test_four_replicas_are_pointed_to_it():
-    outputs = [succeeded(launch(fit_regressor, size, WORKED, max_steps=1))[0].output for size in (3, 4)]
-    assert ['merge="isotropic"' in output for output in outputs] == [False, True]

@@ -25,7 +25,7 @@ class SignalAtEpochEnd(Callback):
 
 
 def test_a_site_that_is_preempted_while_it_ends_early_does_not_return_from_fit(tmp_path):
-    options = {"max_steps": 100, "strategy": {"sync_every": 30}, "store": {"min_replicas": 2}}
+    options = {"max_steps": 100, "strategy": {"sync_every": 30, "merge": "mean"}, "store": {"min_replicas": 2}}
     callbacks = [SignalAtEpochEnd(), DiLoCoCheckpoint(tmp_path / "saves")]
     (outcome,) = start(tmp_path / "run", 0, model=HasEpochEnd, callbacks=callbacks, **options).wait(60)
     assert outcome.exit_code == 143 and (tmp_path / "saves/replica-0/last.ckpt").exists()

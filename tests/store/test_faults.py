@@ -9,7 +9,7 @@ import torch
 
 from lightning_diloco import DiLoCoCheckpoint, load_global_weights
 from lightning_diloco.exchange.store import describe_run, read_global_weights
-from lightning_diloco.outer.step import Nesterov
+from lightning_diloco.outer.rule import Rule
 from lightning_diloco.storage.folder import Folder
 from tests.ranks import assert_all_fail, succeeded
 from tests.rigs.proxy import DROP, DROP_REPLY
@@ -182,14 +182,14 @@ def damage_global_weights(trainer):
 
 
 def miscalculate_next_sync(trainer):
-    update = Nesterov.update
+    update = Rule.update
 
     def wrong(rule, gradient, *arguments):
-        Nesterov.update = update
+        Rule.update = update
         update(rule, gradient, *arguments)
         gradient += 1
 
-    Nesterov.update = wrong
+    Rule.update = wrong
 
 
 def diverge(trainer):

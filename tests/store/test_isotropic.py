@@ -7,7 +7,7 @@ import torch
 
 from lightning_diloco.exchange.store import describe_run, read_global_weights
 from lightning_diloco.exchange.store.payloads import unpack
-from lightning_diloco.outer.merge import Isotropic
+from lightning_diloco.outer import rule
 from tests.ranks import assert_all_fail, succeeded
 from tests.store.sites import FAST, assert_matches, both, results, start, wait_for_step
 from tests.training import Regressor, assert_identical, reference
@@ -18,8 +18,8 @@ IN_SLICES = ISOTROPIC | {"outer_bucket_mb": 0.001}
 
 
 def round_otherwise(trainer):
-    transform = Isotropic.transform
-    Isotropic.transform = lambda merge, mean: transform(merge, mean) * (1 + 1e-7 * 4)
+    flatten = rule.flatten
+    rule.flatten = lambda *arguments: flatten(*arguments) * (1 + 1e-7 * 4)
 
 
 def test_sites_that_round_unlike_stay_bit_equal_and_match_the_reference(tmp_path):
@@ -32,7 +32,7 @@ def test_sites_that_round_unlike_stay_bit_equal_and_match_the_reference(tmp_path
 
 
 def test_the_merged_parts_travel_compressed(tmp_path):
-    first, _ = both(tmp_path, strategy=IN_SLICES | {"compression": "int4"}, max_steps=3)
+    first, _ = both(tmp_path, strategy=IN_SLICES | {"compression": "int4", "outer_lr": 2.0}, max_steps=3)
     assert_identical(first["weights"], read_global_weights(tmp_path))
     parts = list(tmp_path.glob("syncs/*/*.merged"))
     wires = [wire for part in parts for wire in unpack(part.read_bytes()[:-4])[0]["slice"].values()]
@@ -41,7 +41,7 @@ def test_the_merged_parts_travel_compressed(tmp_path):
 
 
 def die_while_merging(trainer):
-    Isotropic.transform = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    rule.flatten = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 
 
 def test_another_site_takes_over_the_part_of_one_that_dies(tmp_path):

@@ -28,7 +28,7 @@ def fit_one_weight(strategy, model_class=OneWeight, **options):
         (WORKED, 3, 0.468 - 0.7 * (0.2 + 0.9 * 0.56)),
         # Momentum 0.45, then 0.9.
         ({"sync_every": 2, "momentum_warmup_steps": 4}, 4, 1 - 0.7 * 0.4 * 1.45 - 0.7 * (0.4 + 0.9 * 0.76)),
-        (None, 30, 1 - 0.7 * 6 * 1.027),
+        ({"merge": "mean"}, 30, 1 - 0.7 * 6 * 1.027),
         # Launched at step 2 and applied at 3, so that the last round holds one step.
         (WORKED | {"overlap_steps": 1}, 4, 0.468 - 0.7 * (0.2 + 0.9 * 0.56)),
     ],

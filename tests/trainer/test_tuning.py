@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from lightning_diloco import DiLoCoCheckpoint, DiLoCoStrategy, OuterLoop, StoreExchange
-from lightning_diloco.exchange import prediction
+from lightning_diloco.exchange import prediction, tuning
 from lightning_diloco.exchange.prediction import Job as PlannedJob
 from lightning_diloco.exchange.store import site_tuning
 from lightning_diloco.outer.settings import TUNABLE, Settings
@@ -30,12 +30,12 @@ def options_of(settings):
     return {name: getattr(settings, name) for name in TUNABLE}
 
 
-def chosen(mbit, round_trip=0.0, first_step=5, **given):
+def chosen(mbit, round_trip=0.0, first_step=4, limits=None, **given):
     """For 10 MB and steps of 0.1 s, where a round of 30 may lose 93 ms. Arithmetic takes 11 ms, or 20 to compress.
 
     `mbit` is the part of the link that the choice counts on. It counts on all but 75 ms of an overlap.
     """
-    link = {"bytes_a_second": mbit / 8e-6 / 0.85, "round_trip_seconds": round_trip}
+    link = {"bytes_a_second": mbit / 8e-6 / 0.85, "round_trip_seconds": round_trip, "steps": 10**5} | (limits or {})
     job = PlannedJob(parameters=2_500_000, replicas=2, step_seconds=0.1, pass_seconds=0.001, **link)
     options = options_of(job.choose(Settings.from_options(tune=True, **given), first_step))
     return {name: value for name, value in options.items() if value != PLAIN[name]}
@@ -58,10 +58,54 @@ def test_what_the_user_has_set_stays():
     assert chosen(20, outer_backend="nccl") == {"sync_every": 200, "compression": "int4"}
     assert chosen(800, overlap_steps=40) == {"sync_every": 41, "overlap_steps": 40}
     # With four fragments of 12 steps, a sync would have been due at step 3.
-    assert [chosen(20, first_step=step, sync_every=12)["fragments"] for step in (3, 5)] == [4, 2]
+    assert [chosen(20, first_step=step, sync_every=12, merge="mean")["fragments"] for step in (3, 5)] == [4, 2]
     assert DiLoCoStrategy(tune=True, **PLAIN).settings.to_tune == DiLoCoStrategy().settings.to_tune == ()
     with pytest.raises(ValueError, match="`tune` must be True or False"):
         DiLoCoStrategy(tune="yes")
+
+
+def test_a_round_is_long_only_in_a_run_that_has_twenty_of_them():
+    lengths = {steps: chosen(0.5, limits={"steps": steps}).get("sync_every", 30) for steps in (300, None, 4000, 10**4)}
+    assert lengths == {300: 30, None: 50, 4000: 200, 10**4: 500}
+
+
+def test_the_rules_own_time_counts():
+    # 80 ms on the link and 11 of passes were within the 93 that a round may lose. With 50 more, int8 just is.
+    assert chosen(1000, limits={"rule_seconds": 0.05}) == {"compression": "int8"}
+
+
+def test_options_that_the_free_memory_cannot_hold_are_left_out():
+    # With a validation's copy, bf16 takes 2.5 models of 10 MB, overlap 3.5, int4 4, and int4 with overlap 5.
+    choices = [chosen(12, limits={"free_bytes": 1e7 * models, "steps": 300}) for models in (0, 3.5, 4, 5)]
+    streaming = {"fragments": 4, "overlap_steps": 3}
+    bf16, int4 = {"compression": "bf16"}, {"compression": "int4"}
+    assert choices == [bf16, bf16 | streaming, int4, int4 | streaming]
+
+
+def fit_with_changing_steps(first, later, steps):
+    """On a link whose sync takes 0.2 s, whatever its bytes. The first ten steps take `first` seconds."""
+    tuning.measure_link = lambda *_: (1e12, 0.08)
+    model, seen = Regressor(), []
+
+    def take_time(*_):
+        seen.append(options_of(model.trainer.strategy.loop.settings)["sync_every"])
+        time.sleep(first if len(seen) <= 10 else later)
+        model.trainer.should_stop = len(seen) == 60
+
+    model.on_train_batch_start = take_time
+    make_trainer({"tune": True, "overlap_steps": 0}, max_steps=steps, limit_val_batches=0).fit(model)
+    return seen[5], seen[-1], weights_of(model)
+
+
+@pytest.mark.parametrize(
+    ("first", "later", "steps", "lengths"),
+    [(0, 0.3, 2000, (100, 30)), (0.3, 0, 2000, (30, 100)), (0, 0, 300, (30, 30))],
+    ids=["quick at first", "slow at first", "a short run"],
+)
+def test_first_steps_that_are_unlike_the_rest_do_not_settle_the_choice(first, later, steps, lengths):
+    results = run(fit_with_changing_steps, 2, first, later, steps)
+    assert [result[:2] for result in results] == [lengths] * 2
+    assert_identical(*(result[2] for result in results))
 
 
 def fit_on_loopback(steps):

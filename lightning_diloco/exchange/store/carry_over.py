@@ -17,12 +17,14 @@ from lightning_diloco.exchange.store.snapshots import SnapshotWriter
 from lightning_diloco.exchange.store.team import Team
 from lightning_diloco.exchange.store.version1 import FENCE, OldRun
 from lightning_diloco.outer.buffers import NamedTensors
-from lightning_diloco.outer.step import OuterOptimizer
+from lightning_diloco.outer.torch_optimizer import TorchOuterOptimizer
 
 log = logging.getLogger("lightning_diloco")
 
 
-def carry_over(site: Site, old: OldRun, old_files: RunFiles, optimizer: OuterOptimizer, profile: Profile) -> None:
+def carry_over(
+    site: Site, old: OldRun, old_files: RunFiles, optimizer: TorchOuterOptimizer | None, profile: Profile
+) -> None:
     """For a job's first rank, which holds the whole state meanwhile, as it did then. Several jobs may do it at once."""
     index, files, team = _fence(old, old_files), site.files, Team(site.files.clock)
     state, frozen = old.state(optimizer), old.frozen()

@@ -1,6 +1,7 @@
 """Takes a site's ranks into a run: begins it if nobody has, and gives them its state. Collective."""
 
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -23,8 +24,8 @@ from lightning_diloco.outer.global_weights import GlobalWeights
 from lightning_diloco.outer.settings import Settings
 from lightning_diloco.replica.placement import align
 
-# The outer options that decide what a sync holds and does. The outer optimizer's come on top.
-_SHARED = ("sync_every", "compression", "fragments", "overlap_steps", "merge")
+# The options that decide what a sync holds, and when. The rule's come on top.
+_SHARED = ("sync_every", "compression", "fragments", "overlap_steps")
 
 
 class Joining:
@@ -34,7 +35,7 @@ class Joining:
         self, site: Site, team: Team, weights: GlobalWeights, groups: Groups, settings: Settings, step: int
     ) -> None:
         self._site, self._team, self._weights, self._groups = site, team, weights, groups
-        self._settings, self._step, self._optimizer = settings, step, settings.optimizer(is_portable=True)
+        self.settings, self._step, self._optimizer = settings, step, weights.rule.optimizer
         self.holdings = Holdings(weights, groups)
         self._model = RunModel(self.holdings.describe())
         self.state = RunState(self._model, team, self.holdings.hold, self._optimizer, weights.device)
@@ -42,8 +43,10 @@ class Joining:
     def enter(self, shared: Mapping[str, Any], profile: Profile, driver: Driver) -> set[str]:
         """Returns the parameters whose `G` is no longer the one that the site came with."""
         site, team, weights, state = self._site, self._team, self._weights, self.state
-        settings = {name: getattr(self._settings, name) for name in _SHARED} | self._optimizer.options | dict(shared)
-        own = RunPlan(settings, dict(weights.fragment_of), self._settings.outer_bucket_mb or 8)
+        if of_run := team.on_first(self._settings_of_run):
+            self.settings = self.settings.continuing(of_run)
+        settings = {name: getattr(self.settings, name) for name in _SHARED} | self.settings.rule_options()
+        own = RunPlan(settings | dict(shared), dict(weights.fragment_of), self.settings.outer_bucket_mb or 8)
         first_step = driver.first_global_step()
         admission = Admission(site, own, self._step, partial(self._check, None if driver.has_resumed() else first_step))
         run, incarnation = team.on_first(lambda: (self._find_run(admission, profile), site.lease.incarnation))
@@ -71,9 +74,19 @@ class Joining:
         after = state.digests_by_name(self._anywhere(weights.tracked))
         return {name for name, its in after.items() if name not in before or its.get("") != before[name].get("")}
 
+    def _settings_of_run(self) -> dict[str, Any] | None:
+        """Those under which the run goes on, if there is one already."""
+        site = self._site
+        probe(site.files.store, site.token)
+        files = RunFiles(site.files.store, site.files.clock, activity=site.files.activity)
+        if files.version() == 1:
+            with suppress(UnusableError):  # another job may be carrying it over
+                return OldRun(files).plan.settings
+        run = files.run()
+        return files.newest_head(run).plan.settings if run else None
+
     def _find_run(self, admission: Admission, profile: Profile) -> RunRecord | None:
         files = self._site.files
-        probe(files.store, self._site.token)
         if files.version() == 1:
             old_files = RunFiles(files.store, files.clock)
             try:
@@ -101,6 +114,7 @@ class Joining:
     ) -> RunRecord:
         model, tracked = self._model, self._anywhere(self._weights.tracked)
         self.state.start_from(self.holdings.global_buffers(), {})
+        self.state.gather_brakes(self._weights.brakes)
         head = Head(first_manifest(self._site.replica, plan, self._step, model.mask(tracked)), plan)
         origin, frozen = self.follower.snapshots.upload(head), self.base.digests(set(model.names) - tracked)
         own = RunRecord(dict(model.description), origin, frozen, profile, hparams_name, first_step)

@@ -89,9 +89,11 @@ class Pacer:
 
     def _pause(self) -> float:
         """Sleep through the first half of the fastest replica's round, and then look ever more rarely."""
-        idle = self._clock.now() - self._idle_since
-        fastest = min((marker.pace for marker in self._site.head.manifest.attending), default=0.0)
-        return min(max(fastest * self._steps_per_sync / 2 - idle, idle / 8, 0.01), self._grace / 4, 5)
+        idle, (last, plan) = self._clock.now() - self._idle_since, self._site.head
+        fastest = min((marker.pace for marker in last.attending), default=0.0)
+        # The opening's syncs follow each other sooner.
+        steps = min(self._steps_per_sync, plan.schedule.step_of(last.next_sync) - last.step)
+        return min(max(fastest * steps / 2 - idle, idle / 8, 0.01), self._grace / 4, 5)
 
     def _look(self) -> None:
         head = self._site.head

@@ -1,28 +1,46 @@
 """What a slice holds, and how the members' slices become one. Each is a safetensors file."""
 
 import json
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
 
 from lightning_diloco.comm.tensors import as_bytes
 from lightning_diloco.exchange.store.records import Head, Marker
-from lightning_diloco.exchange.store.slices import RunModel, Slice, union
+from lightning_diloco.exchange.store.slices import RunModel, Slice, Span, union
 from lightning_diloco.exchange.store.spool import joined, mapped
 from lightning_diloco.exchange.store.transfers import MergeTask
 from lightning_diloco.outer import buffers
 from lightning_diloco.outer.buffers import NamedTensors
 from lightning_diloco.outer.codecs import CODECS, Codec
-from lightning_diloco.outer.merge import MERGES
+from lightning_diloco.outer.dealing import BlockKey
+from lightning_diloco.outer.rule import Ending
+from lightning_diloco.outer.settings import rule_of
 from lightning_diloco.storage.folder import Chunk
 
 # So many compressed uploads are passed on as they are. That stays within two payloads, and rounds nothing twice.
 _PASSED_ON = 2
+# Stands for a value that the codec has rounded to zero, because a true zero says that no replica moved that weight.
+_NEARLY_ZERO = 1e-30
+
+Brakes = dict[BlockKey, Tensor]
+
+
+class Merged(NamedTuple):
+    """A slice as its merger has published it. It has the same bits on every machine."""
+
+    # What `Rule.update` takes.
+    values: Tensor
+    notes: dict[str, Any]
+    # The new state of the brake of each of the slice's spans, if the rule has advanced them.
+    brake_states: Sequence[Tensor]
 
 
 def pack(groups: Mapping[str, NamedTensors], notes: Any = None) -> bytes:
@@ -96,14 +114,35 @@ def decode(wire: Tensor, each: Slice, codec: Codec) -> Tensor:
     return values
 
 
-def read_merged(data: Chunk, each: Slice, codec: Codec, device: torch.device) -> tuple[Tensor, dict[str, Any]]:
-    """The mean pseudo-gradient, with the same bits on every machine, and the merger's notes."""
+def read_merged(data: Chunk, each: Slice, codec: Codec, device: torch.device) -> Merged:
+    """The wires hold one term of a sum for each share. The notes give the numbers of any further wires."""
     wires, notes = unpack_wires(data)
-    terms = (decode(wire.to(device), each, codec).mul_(s) for wire, s in zip(wires, notes["shares"], strict=True))
-    mean = next(terms)
+    terms = (decode(wire.to(device), each, codec).mul_(s) for wire, s in zip(wires, notes["shares"], strict=False))
+    values = next(terms)
     for term in terms:
-        mean.add_(term)
-    return mean, notes
+        values.add_(term)
+    if "moved" in notes:
+        is_moved = _unpack_mask(wires[notes["moved"]], len(values)).to(device)
+        values.masked_fill_(is_moved.logical_and_(values == 0), _NEARLY_ZERO)
+    if "brakes" not in notes:
+        return Merged(values, notes, ())
+    return Merged(
+        values, notes, [part.clone().view(each.dtype) for part in wires[notes["brakes"]].chunk(len(each.spans))]
+    )
+
+
+def _pack_mask(mask: Tensor) -> Tensor:
+    packed = zlib.compress(np.packbits(mask.numpy()).tobytes(), level=1)
+    return torch.frombuffer(bytearray(packed), dtype=torch.uint8)
+
+
+def _unpack_mask(wire: Tensor, size: int) -> Tensor:
+    packed = zlib.decompressobj().decompress(as_bytes(wire), max_length=size // 8 + 1)
+    return torch.from_numpy(np.unpackbits(np.frombuffer(packed, np.uint8), count=size).view(np.bool_))
+
+
+def block_of(span: Span, model: RunModel) -> BlockKey:
+    return span.name, span.start // model.row_size(span.name)
 
 
 def moved_in(head: Head) -> str:
@@ -111,12 +150,12 @@ def moved_in(head: Head) -> str:
 
 
 class SyncMerge:
-    """The tasks of the sync that led to `head`. `kept` are the global buffers before it."""
+    """The tasks of the sync that led to `head`. `kept` and `brakes` are the global buffers and the brakes before it."""
 
-    def __init__(self, model: RunModel, head: Head, kept: NamedTensors, device: torch.device) -> None:
+    def __init__(self, model: RunModel, head: Head, kept: NamedTensors, brakes: Brakes, device: torch.device) -> None:
         self._model, self._plan, self._members, self._kept = model, head.plan, head.manifest.members, kept
-        self._codec, self._merge = CODECS[head.plan.settings["compression"]](), MERGES[head.plan.settings["merge"]]()
-        self._moved, self._device = moved_in(head), device
+        self._codec, self._rule = CODECS[head.plan.settings["compression"]](), rule_of(head.plan.settings)
+        self._moved, self._ending, self._brakes, self._device = moved_in(head), head.ending, brakes, device
 
     def tasks(self) -> Iterator[MergeTask]:
         if senders := [member for member in self._members if member.has_buffers]:
@@ -136,7 +175,7 @@ class SyncMerge:
         self, target: Slice, sources: Sequence[tuple[Marker, Slice]], uploads: Iterator[Chunk | None]
     ) -> Chunk:
         codec, total = self._codec, sum(member.samples for member in self._members)
-        is_matrix = self._model.is_matrix(target.spans[0].name, self._merge)
+        is_matrix = self._ending is Ending.NONE and bool(self._model.row_blocks(target.spans[0].name, self._rule))
         passes_on = len(sources) <= _PASSED_ON and all(each == target for _, each in sources)
         passes_on &= not (codec.is_lossless or is_matrix)
         mean, square, wires, shares, sound = room_for(target, codec), 0.0, [], [], set()
@@ -155,13 +194,27 @@ class SyncMerge:
             scale = total / (total - sum(damaged.values()))
             square, shares = square * scale, [share * scale for share in shares]
             mean.mul_(scale)
-        notes = {"norm": _square(mean), "square": square, "damaged": sorted(damaged)}
-        for span in target.spans if is_matrix else ():
-            matrix = mean[span.in_slice].view(self._model.shapes[span.name][0], -1)
-            matrix.copy_(self._merge.transform(matrix.to(self._device)))
+        notes: dict[str, Any] = {"norm": _square(mean), "square": square, "damaged": sorted(damaged)}
+        extras = self._merge_matrices(target, mean, sound) if is_matrix and sound else {}
         if not wires:
+            if self._rule.keeps_unmoved and codec.wants_error_feedback:
+                extras["moved"] = _pack_mask(mean != 0)
             wires, shares = [encode(mean, codec)], [1.0]
-        return pack_wires(wires, notes | {"shares": shares})
+        notes |= {"shares": shares} | {name: number for number, name in enumerate(extras, start=len(wires))}
+        return pack_wires([*wires, *extras.values()], notes)
+
+    def _merge_matrices(self, target: Slice, mean: Tensor, sound: set[int]) -> dict[str, Tensor]:
+        """Merge the slice's blocks in place. Returns the wire of their brakes, if they have any."""
+        samples = [member.samples for member in self._members if member.replica in sound]
+        # Unequal shares average away as much noise as this many equal ones.
+        replicas = sum(samples) ** 2 / sum(count**2 for count in samples)
+        states = []
+        for span in target.spans:
+            matrix = mean[span.in_slice].to(self._device).view(-1, self._model.row_size(span.name))
+            states.append(self._rule.merge(matrix, replicas, self._brakes.get(block_of(span, self._model))))
+            mean[span.in_slice] = matrix.view(-1)
+        advanced = [state for state in states if state is not None]
+        return {"brakes": torch.cat(advanced).cpu().view(torch.uint8)} if advanced else {}
 
     def _merge_buffers(self, senders: Sequence[Marker], uploads: Iterator[Chunk | None]) -> bytes:
         """As `buffers.merge`, but with one upload in memory at a time. A member that sent none has the global."""
@@ -186,9 +239,7 @@ class SyncMerge:
 
 def _common(source: Slice, target: Slice) -> Iterator[tuple[slice, slice]]:
     """The values that both hold, as ranges of each."""
-    spans = {span.name: span for span in target.spans}
-    for there in (span for span in source.spans if span.name in spans):
-        here = spans[there.name]
+    for there, here in ((a, b) for a in source.spans for b in target.spans if a.name == b.name):
         start, stop = max(there.start, here.start), min(there.stop, here.stop)
         if start < stop:
             first, second = (span.offset + start - span.start for span in (there, here))

@@ -28,6 +28,8 @@ class Driver:
     # Whether the loop's state comes from a checkpoint. A site that has tuned joins after step 0 without one.
     has_resumed: Callable[[], bool] = lambda: False
     why_stopping: Callable[[], str] = lambda: "its loop has finished"
+    # None if the end of the run is not known.
+    steps_left: Callable[[], int | None] = lambda: None
 
 
 def profile_of(optimizers: Sequence[Optimizer], driver: Driver, is_fresh: bool) -> Profile:

@@ -9,7 +9,9 @@ import json
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
+from lightning_diloco.outer.rule import RULES, Ending
 from lightning_diloco.outer.schedule import Schedule
+from lightning_diloco.outer.settings import merge_of
 
 VERSION = 2
 RUN = "run.json"
@@ -106,7 +108,7 @@ class Marker(Record):
     base: str = ""
     is_fallback: bool = False
     exclusion: str = ""
-    # The parameters in the upload, as a mask, and whether buffers come with them.
+    # The parameters that take part, as a mask, and whether buffers come with them.
     moved: str = "0"
     has_buffers: bool = False
     samples: Any = 0
@@ -136,7 +138,8 @@ class RunPlan(Record):
 
     @property
     def schedule(self) -> Schedule:
-        return Schedule(self.settings["sync_every"], self.settings["fragments"])
+        opening = RULES[merge_of(self.settings)].opening
+        return Schedule(self.settings["sync_every"], self.settings["fragments"], opening=opening)
 
 
 @dataclass
@@ -190,6 +193,14 @@ class Head(NamedTuple):
     @property
     def next_index(self) -> int:
         return self.manifest.index + 1
+
+    @property
+    def ending(self) -> Ending:
+        """Whether the sync that led here is its fragment's last, because a site has asked the run to end."""
+        last = self.manifest
+        if not (RULES[merge_of(self.plan.settings)].has_ending and any(marker.stop for marker in last.attending)):
+            return Ending.NONE
+        return Ending.AFTER_STEPS if last.members else Ending.AFTER_SYNC
 
     def after(self, manifest: SyncManifest) -> "Head":
         return Head(manifest, manifest.plan or self.plan)

@@ -95,9 +95,9 @@ class Activity:
 class RunFiles:
     """If it `insists`, a failed request is repeated until the clock stops."""
 
-    def __init__(self, store: Store, clock: Clock, insists: bool = True) -> None:
+    def __init__(self, store: Store, clock: Clock, insists: bool = True, activity: Activity | None = None) -> None:
         self.store, self.clock, self._insists = store, clock, insists
-        self.activity, self._prefix = Activity(clock), ""
+        self.activity, self._prefix = activity or Activity(clock), ""
 
     def carried_over(self) -> None:
         """Keep clear of the files of version 1 from now on."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,15 +15,19 @@ from lightning_diloco.exchange.store.clock import Clock
 from lightning_diloco.exchange.store.digests import ZEROS, digests_of
 from lightning_diloco.exchange.store.records import Head, RunPlan, Snapshot, SyncManifest, UnusableError, checksum_of
 from lightning_diloco.exchange.store.routing import Extent, Router
-from lightning_diloco.exchange.store.slices import RunModel, Slice
+from lightning_diloco.exchange.store.slices import RunModel, Slice, union
 from lightning_diloco.exchange.store.spool import DiskSpool, Spool
 from lightning_diloco.exchange.store.team import Team
 from lightning_diloco.exchange.store.transfers import MergeTask
 from lightning_diloco.names import listed
+from lightning_diloco.outer.arithmetic import OptimizerState, descend, is_elementwise
 from lightning_diloco.outer.buffers import NamedTensors
 from lightning_diloco.outer.codecs import CODECS
+from lightning_diloco.outer.dealing import BlockKey
+from lightning_diloco.outer.rule import Ending, Matrices, Rule
 from lightning_diloco.outer.segment import Bucket, Segment
-from lightning_diloco.outer.step import Nesterov, OptimizerState, OuterOptimizer, descend, is_elementwise
+from lightning_diloco.outer.settings import rule_of
+from lightning_diloco.outer.torch_optimizer import TorchOuterOptimizer
 
 # The key of `G`, beside those of the outer optimizer's tensors.
 GLOBAL = ""
@@ -57,14 +62,12 @@ class SyncNotes(NamedTuple):
     damaged: frozenset[int] = frozenset()
 
 
-def optimizer_of(plan: RunPlan, own: OuterOptimizer | None) -> OuterOptimizer:
-    """A custom one is code, which the bucket doesn't hold."""
-    settings = plan.settings
-    if "outer_optimizer" not in settings:
-        return Nesterov(settings["outer_lr"], settings["outer_momentum"], settings["momentum_warmup_steps"], True)
-    if own is None or own.options.get("outer_optimizer") != settings["outer_optimizer"]:
+def rule_to_replay(plan: RunPlan, own: TorchOuterOptimizer | None) -> Rule:
+    """The run's rule, which gives the same bits at every site. A custom optimizer is code, which no bucket holds."""
+    wanted = plan.settings.get("outer_optimizer")
+    if wanted and (own is None or own.description != wanted):
         raise UnusableError("the later rounds can't be replayed without the run's `outer_optimizer`")
-    return own
+    return replace(rule_of(plan.settings, own if wanted else None), is_portable=True)
 
 
 class RunState:
@@ -75,7 +78,7 @@ class RunState:
         model: RunModel,
         team: Team,
         hold: Callable[[Collection[str]], list[Piece]],
-        optimizer: OuterOptimizer | None,
+        optimizer: TorchOuterOptimizer | None,
         device: torch.device,
     ) -> None:
         self.model, self._team, self._hold, self._optimizer, self._device = model, team, hold, optimizer, device
@@ -83,6 +86,8 @@ class RunState:
         self.router = Router(team, model.shapes, [])
         # Whole, on the first rank. The dict is replaced and never changed, so that threads can share it.
         self.buffers: NamedTensors = {}
+        # Whole, on every rank, and shared with threads in the same way. Only a merger computes them, so no digest does.
+        self.brakes: payloads.Brakes = {}
         # The rest of the outer optimizer's state, for each parameter that it has stepped.
         self._scalars: dict[str, OptimizerState] = {}
         self._digests: dict[str, dict[str, str]] = {}
@@ -99,6 +104,11 @@ class RunState:
             for piece in self.pieces
             if piece.bucket.state
         }
+
+    def gather_brakes(self, own: payloads.Brakes) -> None:
+        """Take the ranks' brakes over, in place of any earlier ones of the same blocks."""
+        by_rank = self._team.gather({key: state.cpu() for key, state in own.items()})
+        self.brakes = self.brakes | {key: state for brakes in by_rank for key, state in brakes.items()}
 
     def refresh(self, names: Collection[str] = ()) -> None:
         pieces = self._hold(names)
@@ -136,12 +146,12 @@ class RunState:
         self._digests = {name: its for name, its in self._digests.items() if name not in names}
 
     def merge_tasks(self, head: Head) -> list[MergeTask]:
-        tasks = payloads.SyncMerge(self.model, head, self.buffers, self._device).tasks()
+        tasks = payloads.SyncMerge(self.model, head, self.buffers, self.brakes, self._device).tasks()
         return [task for task in tasks if self._team.owner(task.number) == self._team.rank]
 
     def check(self, head: Head, manifest: SyncManifest, strict: bool) -> None:
         if manifest.members:
-            optimizer_of(head.plan, self._optimizer)
+            rule_to_replay(head.plan, self._optimizer)
         if manifest.tracked != head.manifest.tracked:
             thawed = set(self.model.named(manifest.tracked)) - set(self.model.named(head.manifest.tracked))
             self.refresh(thawed)
@@ -157,20 +167,26 @@ class RunState:
                 raise UnusableError(f"the values that {listed(lacking)} had while frozen are not here")
 
     def apply(self, head: Head, manifest: SyncManifest, merged: Spool) -> None:
+        after = head.after(manifest)
         if not manifest.members:
             self.notes = SyncNotes()
+            if after.ending is Ending.AFTER_SYNC:
+                self._end_after_sync(after)
             return
-        moved, codec = payloads.moved_in(head.after(manifest)), CODECS[head.plan.settings["compression"]]()
+        moved, codec = payloads.moved_in(after), CODECS[head.plan.settings["compression"]]()
         self.refresh(names := self.model.named(moved))
         scalars: dict[str, OptimizerState] = {}
-        step = partial(self._step, optimizer_of(head.plan, self._optimizer), manifest.step, scalars)
+        rule = rule_to_replay(head.plan, self._optimizer)
         notes = []
         for wave, own in self.router.waves(self.model.sync_slices(moved, head.plan)):
-            mean = None
+            values, brakes = None, {}
             if own is not None:
-                mean, its = payloads.read_merged(merged.take(own.number), own, codec, self.device)
-                notes.append(its)
-            self.router.scatter(wave, mean, step)
+                values, slice_notes, states = payloads.read_merged(merged.take(own.number), own, codec, self.device)
+                brakes = dict(zip((payloads.block_of(span, self.model) for span in own.spans), states, strict=False))
+                notes.append(slice_notes)
+            if rule.has_brake:
+                self.gather_brakes(brakes)
+            self.router.scatter(wave, values, partial(self._step, rule, after, scalars))
         self._set_scalars(self._scalars | scalars)
         if 0 in merged.sizes:
             self.buffers = self.buffers | payloads.unpack(merged.take(0))[0].get("buffer", {})
@@ -180,6 +196,15 @@ class RunState:
         notes = [each for its in self._team.gather(notes) for each in its]
         norm, square = (sum(each[key] for each in notes) for key in ("norm", "square"))
         self.notes = SyncNotes(norm, max(0.0, square - norm), frozenset(r for each in notes for r in each["damaged"]))
+
+    def _end_after_sync(self, head: Head) -> None:
+        """No site had anything to send, so the step is that of a pseudo-gradient of zero."""
+        rule, moved = rule_to_replay(head.plan, self._optimizer), union(*(m.moved for m in head.manifest.left_out))
+        names = set(self.model.named(moved)) & self._scalars.keys()
+        for position, piece in enumerate(self.pieces):
+            if piece.extent.name in names:
+                self._step(rule, head, {}, position, slice(0, len(piece.weights)), torch.zeros_like(piece.weights))
+        self.forget_digests(self.model.named(moved))
 
     def change_plan(self, before: RunPlan, after: RunPlan) -> None:
         if _momentum_kind(after) != _momentum_kind(before):
@@ -195,6 +220,8 @@ class RunState:
             self.router.scatter_from(slices, cut, partial(write, key))
         groups, scalars = payloads.unpack(slices.take(0)) if self._team.rank == 0 else ({}, {})
         self.buffers, self._buffers_digest = groups.pop("buffer", {}), ""
+        brakes = {_brake_key(name): state for name, state in groups.pop("brake", {}).items()}
+        self.gather_brakes(brakes)
         for key, values_by_name in groups.items():
             for name, value in values_by_name.items():
                 scalars[name][key.removeprefix("outer.")] = value
@@ -214,7 +241,8 @@ class RunState:
         for key, cut in self._snapshot_slices(head, keys):
             self.router.gather_into(spool, cut, partial(read, key))
         if self._team.rank == 0:
-            groups, plain = {"buffer": self.buffers}, dict[str, OptimizerState]()
+            brakes = {f"{row}/{name}": state for (name, row), state in self.brakes.items()}
+            groups, plain = {"buffer": self.buffers, "brake": brakes}, dict[str, OptimizerState]()
             for name, state in (item for _, its in by_rank for item in its.items()):
                 plain[name] = {key: value for key, value in state.items() if not isinstance(value, Tensor)}
                 for key in state.keys() - plain[name].keys():
@@ -236,25 +264,31 @@ class RunState:
             yield key, [each._replace(number=each.number + turn * len(cut)) for each in cut]
 
     def _step(
-        self,
-        optimizer: OuterOptimizer,
-        step: int,
-        scalars: dict[str, OptimizerState],
-        position: int,
-        where: slice,
-        mean: Tensor,
+        self, rule: Rule, head: Head, scalars: dict[str, OptimizerState], position: int, where: slice, values: Tensor
     ) -> None:
         """The outer step for a range of one parameter. Its new scalars wait until all of its ranges are done."""
         piece = self.pieces[position]
         name, views = piece.extent.name, {key: tensor[where] for key, tensor in piece.tensors().items()}
         weights = views.pop(GLOBAL)
         state = views | deepcopy(self._scalars[name]) if name in self._scalars else {}
-        optimizer.update(update := mean.to(weights.device), weights, state, step)
+        update, matrices = values.to(weights.device), self._matrices(rule, piece.extent, where)
+        rule.update(update, weights, state, head.manifest.step, head.ending, matrices)
         descend(weights, update)
         scalars[name] = {key: value for key, value in state.items() if not is_elementwise(value)}
         for key in state.keys() - scalars[name].keys():
             if state[key] is not views.get(key):
                 piece.tensor(key)[where].copy_(state[key])
+
+    def _matrices(self, rule: Rule, extent: Extent, where: slice) -> Matrices:
+        """For each block of a matrix that a range of an extent meets: its place in the range, and its brake."""
+        shape, row_size = self.model.shapes[extent.name], self.model.row_size(extent.name)
+        first, found = extent.start + where.start, []
+        for rows in self.model.row_blocks(extent.name, rule):
+            start, stop = (extent.count_before(row * row_size, shape) for row in (rows.start, rows.stop))
+            part = slice(max(0, start - first), max(0, min(stop, extent.start + where.stop) - first))
+            if part.start < part.stop:
+                found.append((part, self.brakes.get((extent.name, rows.start))))
+        return found
 
     def _set_scalars(self, scalars: dict[str, OptimizerState]) -> None:
         """A checkpoint looks for them in the buckets."""
@@ -263,7 +297,7 @@ class RunState:
             piece.bucket.state.update(scalars.get(piece.extent.name, {}))
 
     def _clear_optimizer(self) -> None:
-        self._scalars, self._digests = {}, {}
+        self._scalars, self._digests, self.brakes = {}, {}, {}
         for piece in self.pieces:
             piece.bucket.state.clear()
 
@@ -287,6 +321,11 @@ class WholeTensors:
             weights.copy_(local_reals(given).reshape(-1))
         bucket = Bucket(0, size, size, (0, size), {})
         return Piece(Extent(name, (0,) * len(shape), shape, 0, size), weights, bucket, slice(0, size))
+
+
+def _brake_key(stored: str) -> BlockKey:
+    row, _, name = stored.partition("/")
+    return name, int(row)
 
 
 def _momentum_kind(plan: RunPlan) -> tuple[str, str]:

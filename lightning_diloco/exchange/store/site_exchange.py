@@ -39,6 +39,7 @@ from lightning_diloco.outer.protocol import (
     Sync,
     Timing,
 )
+from lightning_diloco.outer.rule import Ending
 from lightning_diloco.outer.schedule import Slot
 from lightning_diloco.outer.segment import Ownership
 from lightning_diloco.outer.settings import Settings
@@ -73,7 +74,7 @@ class SiteExchange:
     ) -> None:
         if len(set(groups.world.gather_objects((store.replica, store.replicas)))) > 1:
             raise ValueError("The ranks of this job differ in `replica` or `replicas`. They number jobs, not ranks.")
-        self._optimizers, self._groups, self._settings, self._driver = optimizers, groups, settings, driver
+        self._optimizers, self._groups, self.settings, self._driver = optimizers, groups, settings, driver
         self.replica, self.replicas, self._schedule = store.replica, store.replicas, settings.schedule
         # Not staged: an upload is encoded at its start, so overlap needs no second copy of the pseudo-gradient.
         self.weights = GlobalWeights(model, parameters, groups, settings, Ownership(0, 1, sends_updates=False))
@@ -102,8 +103,10 @@ class SiteExchange:
         profile = profile_of(self._optimizers, self._driver, is_fresh=not (step or self._driver.first_global_step()))
         self._notices = Notices(self._site, profile)
         self._ranks.begin_waiting(Flag.PREEMPT)  # a requeue waits for a step to save
-        joining = Joining(self._site, self._ranks, self.weights, self._groups, self._settings, step)
+        joining = Joining(self._site, self._ranks, self.weights, self._groups, self.settings, step)
         changed = joining.enter({"replicas": self.replicas, **settings}, profile, self._driver)
+        self.settings, self._schedule = joining.settings, joining.settings.schedule
+        self.weights.follow_rule(self.settings.rule())
         self._follower, self._state = joining.follower, joining.state
         self._holdings, self._base = joining.holdings, joining.base
         self._ranks.on_first(self._notices.publish_profile)
@@ -137,6 +140,8 @@ class SiteExchange:
         by_rank = self._ranks.gather((offer._replace(changed_buffers={}), moving, bool(offer.changed_buffers)))
         offers, moved = [its[0] for its in by_rank], state.model.mask(set().union(*(its[1] for its in by_rank)))
         marker, square = self._marker(slot, offers), 0.0
+        if slot.ending is Ending.AFTER_SYNC:
+            marker = replace(marker, moved=moved)
         if not marker.exclusion:
             state.refresh()
             square = self._holdings.encode(state, state.model.sync_slices(moved, head.plan), uploads)
@@ -278,6 +283,7 @@ class SiteExchange:
             norm_squared=notes.norm_squared,
             drift_squared=notes.drift_squared,
             bytes_sent=bytes_sent,
+            ending=self._follower.head.ending,
             samples={replica: 0 for replica in range(self.replicas)} | {m.replica: m.samples for m in members},
             first_batches=tuple(member.first_batch for member in members),
             timing=Timing(spent["upload"] + spent["download"], spent["waiting"], paces, carried),
@@ -315,6 +321,7 @@ class SiteExchange:
         elif any(self._ranks.gather(bool(buffers))):
             fragments = fragments | {self._schedule.last_fragment}
         self.weights.write_shares(fragments)
+        self.weights.take_brakes(state.brakes)
         self._steps_since |= dict.fromkeys(fragments, 0)
         if self._is_first and head != self._head:
             self._notices.note_head(head, state.notes.damaged if self._head else frozenset())

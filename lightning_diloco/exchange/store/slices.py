@@ -11,7 +11,7 @@ import torch
 
 from lightning_diloco.comm.buckets import MB
 from lightning_diloco.exchange.store.records import RunPlan
-from lightning_diloco.outer.merge import MERGES, Merge
+from lightning_diloco.outer.rule import RULES, Rule
 
 # Every codec's block divides it.
 _MULTIPLE = 256
@@ -73,8 +73,11 @@ class RunModel:
     def outer_dtype(self, name: str) -> torch.dtype:
         return torch.promote_types(self.dtypes[name].to_real(), torch.float32)
 
-    def is_matrix(self, name: str, merge: Merge) -> bool:
-        return merge.transforms(self.description["tensors"][name][0])
+    def row_blocks(self, name: str, rule: Rule) -> list[range]:
+        return rule.row_blocks(self.description["tensors"][name][0])
+
+    def row_size(self, name: str) -> int:
+        return math.prod(self.shapes[name][1:])
 
     def sync_slices(self, mask: str, plan: RunPlan) -> list[Slice]:
         return self._cut(mask, plan.slice_mb, plan.settings["replicas"], plan.settings["merge"], False)
@@ -89,27 +92,41 @@ class RunModel:
     def _cut_anew(self, mask: str, cap_mb: float, mergers: int, merge: str, is_raw: bool) -> list[Slice]:
         def kind(name: str) -> tuple[str, bool]:
             dtype = self.dtypes[name].to_real() if is_raw else self.outer_dtype(name)
-            return str(dtype), self.is_matrix(name, MERGES[merge]())
+            return str(dtype), bool(self.row_blocks(name, RULES[merge]))
 
         names = sorted((name for name in self.named(mask) if self.size(name)), key=kind)
         size, slices = _slice_size(sum(map(self.size, names)), cap_mb, mergers), list[Slice]()
-        for (dtype, are_whole), alike in groupby(names, key=kind):
-            for spans in self._fill(alike, size, are_whole):
+        for (dtype, are_matrices), alike in groupby(names, key=kind):
+            for spans in self._fill_whole(alike, size, RULES[merge]) if are_matrices else self._fill(alike, size):
                 slices.append(Slice(len(slices) + 1, _DTYPES[dtype], tuple(spans)))
         return slices
 
-    def _fill(self, names: Iterable[str], size: int, are_whole: bool) -> list[list[Span]]:
+    def _fill(self, names: Iterable[str], size: int) -> list[list[Span]]:
         filled: list[list[Span]] = []
         used = size
         for name in names:
             start, total = 0, self.size(name)
             while start < total:
-                if used + (total if are_whole else 1) > size:
+                if used == size:
                     filled.append([])
                     used = 0
-                stop = total if are_whole else min(total, start + size - used)
+                stop = min(total, start + size - used)
                 filled[-1].append(Span(name, start, stop, used))
                 start, used = stop, used + stop - start
+        return filled
+
+    def _fill_whole(self, names: Iterable[str], size: int, rule: Rule) -> list[list[Span]]:
+        """Each span is one block of a matrix, which is never cut. A block above `size` gets a slice to itself."""
+        filled: list[list[Span]] = []
+        used = size
+        for name in names:
+            for rows in self.row_blocks(name, rule):
+                start, stop = rows.start * self.row_size(name), rows.stop * self.row_size(name)
+                if used + stop - start > size:
+                    filled.append([])
+                    used = 0
+                filled[-1].append(Span(name, start, stop, used))
+                used += stop - start
         return filled
 
 

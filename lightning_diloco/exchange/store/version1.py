@@ -16,14 +16,15 @@ from lightning_diloco.comm.tensors import as_bytes, local_reals
 from lightning_diloco.exchange.store import payloads, records
 from lightning_diloco.exchange.store.records import Head, Heartbeat, Marker, RunPlan, SyncManifest, UnusableError
 from lightning_diloco.exchange.store.run_files import RunFiles
-from lightning_diloco.exchange.store.run_state import optimizer_of
+from lightning_diloco.exchange.store.run_state import rule_to_replay
 from lightning_diloco.exchange.store.slices import RunModel
 from lightning_diloco.outer import buffers
+from lightning_diloco.outer.arithmetic import OptimizerState, descend
 from lightning_diloco.outer.buffers import NamedTensors
 from lightning_diloco.outer.codecs import CODECS
-from lightning_diloco.outer.merge import MERGES
 from lightning_diloco.outer.segment import outer_dtype
-from lightning_diloco.outer.step import OptimizerState, OuterOptimizer, descend
+from lightning_diloco.outer.settings import rule_of
+from lightning_diloco.outer.torch_optimizer import TorchOuterOptimizer
 
 # Takes the place of the next manifest. A site of version 1 can neither read it nor replace it.
 FENCE = b'{"version": 2}'
@@ -115,7 +116,7 @@ class OldRun:
         name = "frozen-{replica:d}-{incarnation:d}.safetensors".format(**self._origin)
         return payloads.unpack(self._verified(name, self._frozen_checksum))[0].get("frozen", {})
 
-    def state(self, own: OuterOptimizer | None) -> OldState:
+    def state(self, own: TorchOuterOptimizer | None) -> OldState:
         """The newest that can be rebuilt."""
         reached, cause = list[OldState](), ""
         for snapshot in self.snapshots():
@@ -155,7 +156,7 @@ class OldRun:
                 optimizer.setdefault(parameter, {})[group.removeprefix("outer.")] = value
         return OldState(manifest, groups.get("global", {}), groups.get("buffer", {}), optimizer)
 
-    def _after(self, state: OldState, manifest: Content, own: OuterOptimizer | None) -> OldState:
+    def _after(self, state: OldState, manifest: Content, own: TorchOuterOptimizer | None) -> OldState:
         if manifest["base"] != state.digest:
             raise UnusableError(f"the global weights here differ from the run's at step {state.manifest['step']}")
         samples = [member["samples"] for member in manifest["members"]]
@@ -176,7 +177,7 @@ class OldRun:
                     means[name][start:stop].add_(values[0, offset : offset + stop - start])
         for name, update in (means | self._transformed(manifest["index"], means)).items():
             optimizer[name] = deepcopy(optimizer.get(name, {}))
-            optimizer_of(self.plan, own).update(update, weights[name], optimizer[name], manifest["step"])
+            rule_to_replay(self.plan, own).update(update, weights[name], optimizer[name], manifest["step"])
             weights[name] = descend(weights[name], update, out=update)
         changed, persistent = {name for its in changes for name in its}, self.model.description["tensors"].keys()
         kept = (self.frozen() if changed & persistent - state.buffers.keys() else {}) | state.buffers
@@ -185,8 +186,8 @@ class OldRun:
 
     def _transformed(self, index: int, means: NamedTensors) -> NamedTensors:
         """The matrices as their mergers published them. Of each part, the first sound attempt counts."""
-        merge, wires, found = MERGES[self.plan.settings["merge"]](), dict[str, Tensor](), {}
-        names = [name for name in means if self.model.is_matrix(name, merge)]
+        rule, wires, found = rule_of(self.plan.settings), dict[str, Tensor](), {}
+        names = [name for name in means if self.model.row_blocks(name, rule)]
         for match in self._files.names(records.sync_folder(index), r"part-\d+-\d+\.merged") if names else ():
             checksum, _, data = (self._files.read(f"{records.sync_folder(index)}/{match[0]}") or b"").partition(b"\n")
             if checksum == records.sha256_checksum(data).encode():
@@ -195,7 +196,7 @@ class OldRun:
             size = len(means[name])
             values = means[name].new_zeros(size + -size % self._codec.multiple)
             if name not in wires:
-                values[:size] = merge.transform(means[name].view(self.model.shapes[name][0], -1)).flatten()
+                rule.merge(values[:size].copy_(means[name]).view(self.model.shapes[name][0], -1), 1, None)
                 wires[name] = payloads.encode(values, self._codec)[None]
             self._codec.decode(wires[name], values[None])
             found[name] = values[:size]

@@ -1,18 +1,10 @@
-"""The arithmetic of a sync, on flat tensors. `G` is the global weights, and `x` a replica's local ones.
+"""The arithmetic around the outer step, on flat tensors. `G` is the global weights, and `x` a replica's local ones."""
 
-d = mean over replicas of (G - x)
-u = m * u + d
-G = G - lr * (d + m * u)
-"""
-
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-
-from lightning_diloco.outer.memory import allocate
 
 OptimizerState = dict[str, Any]
 
@@ -56,47 +48,6 @@ def add_up(gradients: Sequence[Tensor], products: "InnerProducts") -> Tensor:
 
 def descend(global_weights: Tensor, update: Tensor, out: Tensor | None = None) -> Tensor:
     return torch.sub(global_weights, update, out=global_weights if out is None else out)
-
-
-class OuterOptimizer(ABC):
-    # Optimizers of one family can take over each other's state.
-    family: str
-    options: dict[str, Any]
-
-    @abstractmethod
-    def update(self, gradient: Tensor, weights: Tensor, state: OptimizerState, step: int) -> None:
-        """Overwrite `gradient` with what is to be subtracted from `weights`."""
-
-
-class Nesterov(OuterOptimizer):
-    """DiLoCo's, with a momentum that rises from 0 over the first steps.
-
-    `is_portable` forgoes the fused multiply-add, which only some machines have, so that all get the same bits.
-    """
-
-    family = "SGD"
-
-    def __init__(self, lr: float, momentum: float, warmup_steps: int, is_portable: bool = False) -> None:
-        self.lr, self._momentum, self._warmup_steps, self._is_portable = lr, momentum, warmup_steps, is_portable
-        self.options = {"outer_lr": lr, "outer_momentum": momentum, "momentum_warmup_steps": warmup_steps}
-
-    def update(self, gradient: Tensor, weights: Tensor, state: OptimizerState, step: int) -> None:
-        momentum, velocity = self.momentum_at(step), self.velocity(state, gradient)
-        self._add_scaled(gradient, momentum, velocity, out=velocity)
-        self._add_scaled(gradient, momentum, velocity, out=gradient).mul_(self.lr)
-
-    def momentum_at(self, step: int) -> float:
-        return self._momentum * (min(1, step / self._warmup_steps) if self._warmup_steps else 1)
-
-    def velocity(self, state: OptimizerState, like: Tensor) -> Tensor:
-        if "momentum_buffer" not in state:
-            state["momentum_buffer"] = allocate(len(like), like.dtype, like.device, pin=False).zero_()
-        return state["momentum_buffer"]
-
-    def _add_scaled(self, base: Tensor, factor: float, other: Tensor, out: Tensor) -> Tensor:
-        if self._is_portable:
-            return torch.add(base, other * factor, out=out)
-        return torch.add(base, other, alpha=factor, out=out)
 
 
 class InnerProducts:
