@@ -45,7 +45,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     defaults: dict[str, dict[str, Any]] = {"fp32": {}, "int4": {"compression": "int4"}}
-    subjects = defaults | {
+    subjects = defaults | {f"{name}, spectral": its | {"merge": "spectral"} for name, its in defaults.items()}
+    subjects |= {
         f"{name}, {count} connections": its | {"outer_connections": count}
         for count in options.connections
         for name, its in defaults.items()

@@ -3,7 +3,7 @@
 import torch
 
 # The rate, the momentum and its warm-up.
-CONSTANTS = {"spectral": (1.0, 0.7, 0), "mean": (0.7, 0.9, 1000), "isotropic": (2.0, 0.8, 300)}
+CONSTANTS = {"spectral": (1.0, 0.6, 0), "mean": (0.7, 0.9, 1000), "isotropic": (2.0, 0.8, 300)}
 
 
 def flattened(mean, steps):
@@ -65,7 +65,7 @@ class ReferenceRule:
             self.trust[key] = min(1, max(0, self.trust.get(key, 1) + min(0.05, float(rise))))
         self.past[key] = 0.9 * self.past.get(key, 0) + sketched(d)
         trust = self.trust.get(key, 1)
-        boosted = 0.2 * d + 0.7 * replicas**0.5 * flattened(d, 3) if self.is_spectral else flattened(d, 5)
+        boosted = 0.2 * d + 0.9 * replicas**0.4 * flattened(d, 3) if self.is_spectral else flattened(d, 5)
         return trust * boosted + (1 - trust) * safe * d
 
     def _block_update(self, key, d, replicas, step, ending):

@@ -1,6 +1,7 @@
 """The trips of matrices, which are merged whole, each by one replica."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import zip_longest
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from lightning_diloco.exchange.passage import BACK, THERE, Passage, Trip
 from lightning_diloco.exchange.shards import ShardedMatrices
-from lightning_diloco.outer.arithmetic import add_up
+from lightning_diloco.outer.arithmetic import add_up, descend
 from lightning_diloco.outer.dealing import BlockKey
 from lightning_diloco.outer.rule import Ending
 from lightning_diloco.outer.segment import Bucket, Segment
@@ -30,6 +31,10 @@ class Wave:
         self._passage, self._matrices, self._brakes = passage, matrices, brakes
         self._segments = {segment.assignment.owner: segment for segment in segments if segment.assignment}
         self._dtype, self._device = segments[0].weights.dtype, segments[0].weights.device
+        # Then the new `G` itself comes back, straight into its place. That takes no buffers, and gives the same bits.
+        self._returns_weights = (
+            passage.codec.is_lossless and segments[0].staged is None and passage.wire_device.type == self._device.type
+        )
 
     def trips(self, first_index: int) -> list[Trip]:
         """To be interleaved in this order. The trip that brings the last buckets takes the first updates back."""
@@ -48,8 +53,8 @@ class Wave:
             self._encode_pseudo_gradient(owner, there[owner], wire)
         yield
 
-        updates = {p: self._wire(("back", p), back[p], index, legs=2) for p in passage.peers if p in back}
-        reply = passage.expect(updates, BACK, index)
+        results = {owner: self._result_wire(owner, bucket, index) for owner, bucket in back.items()}
+        reply = passage.expect({owner: wire for owner, wire in results.items() if owner != own}, BACK, index)
         work = send(outbox)
         yield
 
@@ -59,14 +64,21 @@ class Wave:
         if there and back and own in self._segments and passage.slot.ending is Ending.NONE:
             self._merge(self._segments[own])
         if own in back:
-            updates = updates | {own: self._wire("reply", back[own], index)}
-            self._encode_update(back[own], updates[own])
-        work = reply({peer: updates[own] for peer in passage.peers if own in back})
+            self._step(back[own], results[own])
+        work = reply({peer: results[own] for peer in passage.peers if own in back})
         yield
 
         work.wait()
         for owner, bucket in back.items():
-            self._segments[owner].take_update(bucket, self._decode(updates[owner], bucket).view(-1))
+            if self._returns_weights:
+                self._segments[owner].write_share(bucket.start, results[owner])
+            else:
+                self._segments[owner].take_update(bucket, self._decode(results[owner], bucket).view(-1))
+
+    def _result_wire(self, owner: int, bucket: Bucket, index: int) -> Tensor:
+        if self._returns_weights:
+            return self._segments[owner].weights[bucket.start : bucket.stop]
+        return self._wire(("back", owner), bucket, index, legs=2)
 
     def _encode_pseudo_gradient(self, owner: int, bucket: Bucket, wire: Tensor) -> None:
         encoded = self._beside_state(wire)
@@ -84,21 +96,28 @@ class Wave:
         torch.div(add_up(rows, passage.products), len(rows), out=self._mean[bucket.start : bucket.stop])
 
     def _merge(self, segment: Segment) -> None:
+        passage = self._passage
+        merge = partial(passage.rule.merge, replicas=len(passage.members), scratch=passage.workspace.get)
         for block, where in segment.block_ranges(0, len(segment.weights)):
-            if block.source.name not in segment.frozen_names:
-                members, brake_state = len(self._passage.members), self._brakes.get(block.key)
-                if (brake_state := self._matrices.merge(block, self._mean[where], members, brake_state)) is not None:
-                    self._brakes[block.key] = brake_state
+            if block.source.name in segment.frozen_names:
+                continue
+            with_brake = partial(merge, brake_state=self._brakes.get(block.key))
+            if (brake_state := self._matrices.merge(block, self._mean[where], with_brake)) is not None:
+                self._brakes[block.key] = brake_state
 
-    def _encode_update(self, bucket: Bucket, wire: Tensor) -> None:
+    def _step(self, bucket: Bucket, wire: Tensor) -> None:
+        """Take the outer step for one of this replica's buckets, and put the result into `wire`."""
         passage, segment = self._passage, self._segments[self._passage.own]
-        encoded, size = self._beside_state(wire), bucket.stop - bucket.start
-        values = self._values(encoded, bucket)
-        update = values[0, :size].copy_(self._mean[bucket.start : bucket.stop])
-        values[0, size:].zero_()
-        blocks = segment.block_ranges(bucket.start, bucket.stop)
+        update, blocks = self._mean[bucket.start : bucket.stop], segment.block_ranges(bucket.start, bucket.stop)
         matrices = [(where, self._brakes.get(block.key)) for block, where in blocks]
         segment.step_owned(bucket, update, passage.rule, passage.slot, matrices)
+        if self._returns_weights:
+            descend(wire, segment.without_frozen(bucket, update))
+            return
+        encoded = self._beside_state(wire)
+        values = self._values(encoded, bucket)
+        values[0, : len(update)] = update
+        values[0, len(update) :] = 0
         passage.codec.encode(values, encoded, bucket.update_error)
         wire.copy_(encoded)
 

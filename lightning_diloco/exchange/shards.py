@@ -1,6 +1,6 @@
 """Merges a matrix whose shards may lie on several ranks of a replica."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -13,6 +13,8 @@ from lightning_diloco.outer.rule import Rule
 from lightning_diloco.replica.placement import LocalParameter
 
 Region = tuple[slice, ...]
+# `Rule.merge` with all but the matrix given. It returns the brake's new state.
+Merge = Callable[[Tensor], Tensor | None]
 
 
 class ShardedMatrices:
@@ -32,18 +34,18 @@ class ShardedMatrices:
         }
         self._turns = {name: turn for turn, name in enumerate(sorted(set().union(*by_rank)))}
 
-    def merge(self, block: Block, mean: Tensor, replicas: int, brake_state: Tensor | None) -> Tensor | None:
-        """`Rule.merge` for this rank's flat part of a block. The ranks that share blocks take turns to compute them."""
+    def merge(self, block: Block, mean: Tensor, merge: Merge) -> Tensor | None:
+        """Call `merge` on the block of which `mean` is this rank's flat part. Ranks that share blocks take turns."""
         regions, link = self._regions_within(block), self._link
         if len(regions) < 2:
             matrix = mean.to(self._device).view(len(block.rows), -1)
-            brake_state = self._rule.merge(matrix, replicas, brake_state)
+            brake_state = merge(matrix)
             mean.copy_(matrix.view(-1))
             return brake_state
         turn = self._turns[block.source.name] + block.rows.start // len(block.rows)
         computer = sorted(regions)[turn % len(regions)]
         if computer == link.rank:
-            return self._merge_for_all(block, regions, mean, replicas, brake_state)
+            return self._merge_for_all(block, regions, mean, merge)
         shard = mean.cpu()
         link.send_receive({computer: shard}, {}).wait()
         link.send_receive({}, {computer: shard}).wait()
@@ -54,9 +56,7 @@ class ShardedMatrices:
         link.send_receive({}, {computer: brake_state}).wait()
         return brake_state
 
-    def _merge_for_all(
-        self, block: Block, regions: dict[int, Region], mean: Tensor, replicas: int, brake_state: Tensor | None
-    ) -> Tensor | None:
+    def _merge_for_all(self, block: Block, regions: dict[int, Region], mean: Tensor, merge: Merge) -> Tensor | None:
         link = self._link
         whole = mean.new_empty((len(block.rows), *block.source.parameter.shape[1:]), device=self._device)
         parts = {rank: whole[region] for rank, region in regions.items()}
@@ -64,7 +64,7 @@ class ShardedMatrices:
         link.send_receive({}, others).wait()
         for rank, values in (others | {link.rank: mean}).items():
             parts[rank].copy_(values.view(parts[rank].shape))
-        brake_state = self._rule.merge(whole.view(len(whole), -1), replicas, brake_state)
+        brake_state = merge(whole.view(len(whole), -1))
         link.send_receive({rank: values.copy_(parts[rank]) for rank, values in others.items()}, {}).wait()
         if brake_state is not None:
             link.send_receive(dict.fromkeys(others, brake_state.cpu()), {}).wait()

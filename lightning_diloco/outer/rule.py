@@ -21,7 +21,7 @@ from torch import Tensor
 from lightning_diloco.outer import brake
 from lightning_diloco.outer.arithmetic import OptimizerState
 from lightning_diloco.outer.flattening import flatten
-from lightning_diloco.outer.memory import allocate
+from lightning_diloco.outer.memory import Scratch, allocate, fresh_scratch
 from lightning_diloco.outer.torch_optimizer import TorchOuterOptimizer
 
 # A block of a tall matrix has at least this many values, and at least this many times more rows than columns.
@@ -67,16 +67,20 @@ class Rule:
     # Forgoes the fused multiply-add, which only some machines have, so that `update` gives the same bits on all.
     is_portable: bool = False
 
-    def merge(self, mean: Tensor, replicas: float, brake_state: Tensor | None) -> Tensor | None:
+    def merge(
+        self, mean: Tensor, replicas: float, brake_state: Tensor | None, scratch: Scratch = fresh_scratch
+    ) -> Tensor | None:
         """Overwrite a matrix's `d` by `D`, and return the brake's new state. The result may round by machine."""
+        smallest, largest = mean.aminmax()
+        scale = torch.maximum(largest, -smallest).clamp(min=torch.finfo(mean.dtype).tiny)
         with torch.autocast(mean.device.type, enabled=False):
             brake_state = brake.advance(brake_state, mean) if self.has_brake else None
-            flat = flatten(mean, self.flattening_steps)
+            flat = flatten(mean.div_(scale), self.flattening_steps, scratch)
         if self.keeps_unmoved:
             flat.masked_fill_(mean == 0, 0)
         trust = self._trust(brake_state, mean)
-        mean.mul_(trust * self.mean_weight + (1 - trust) * self.safe_weight)
-        self._add_scaled(mean, trust * self.flat_weight * replicas**self.replica_power, flat, out=mean)
+        mean.mul_(scale * (trust * self.mean_weight + (1 - trust) * self.safe_weight))
+        mean.addcmul_(flat, scale * trust * self.flat_weight * replicas**self.replica_power)
         return brake_state
 
     def _step(self, merged: Tensor, velocity: Tensor, momentum: Tensor | float, ending: Ending) -> None:
@@ -153,11 +157,11 @@ RULES = {
     # Flattening boosts the directions in which the replicas have not arrived yet, and spares the sharp ones.
     "spectral": Rule(
         lr=1.0,
-        momentum=0.7,
+        momentum=0.6,
         flattening_steps=3,
         mean_weight=0.2,
-        flat_weight=0.7,
-        replica_power=0.5,
+        flat_weight=0.9,
+        replica_power=0.4,
         safe_weight=0.7,
         has_brake=True,
         keeps_unmoved=True,

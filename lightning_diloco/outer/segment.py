@@ -210,12 +210,16 @@ class Segment:
             out[: bucket.stop - bucket.start].copy_(self.staged[bucket.start : bucket.stop])
         out[bucket.stop - bucket.start :].zero_()
 
-    def take_update(self, bucket: Bucket, update: Tensor) -> None:
-        """Accept the exchange's result for one bucket. Without overlap it is applied while it is still in cache."""
-        update = update[: bucket.stop - bucket.start]
+    def without_frozen(self, bucket: Bucket, update: Tensor) -> Tensor:
+        """Zero a bucket's update where it would move frozen parameters."""
         for span in self.ranges(bucket.start, bucket.stop):
             if span.source.name in self.frozen_names:
                 update[span.in_range].zero_()
+        return update
+
+    def take_update(self, bucket: Bucket, update: Tensor) -> None:
+        """Accept the exchange's result for one bucket. Without overlap it is applied while it is still in cache."""
+        update = self.without_frozen(bucket, update[: bucket.stop - bucket.start])
         if self.staged is None:
             self.write_share(bucket.start, descend(self.weights[bucket.start : bucket.stop], update))
         else:

@@ -1,6 +1,7 @@
 """The default rule in one job, against hand-worked numbers and the reference in one process."""
 
 from functools import partial
+from itertools import islice
 
 import lightning as L
 import pytest
@@ -9,15 +10,16 @@ from lightning.pytorch.callbacks import Timer
 from torch import nn
 
 from lightning_diloco import DiLoCoCheckpoint, DiLoCoStrategy, OuterLoop, Pipeline, ZeRO1, load_global_weights
+from lightning_diloco.fabric import DiLoCoFabricStrategy
 from lightning_diloco.outer import brake, rule
 from lightning_diloco.outer.schedule import Schedule
 from tests.checkpoint.runs import At
 from tests.checkpoint.test_exact_resume import check as check_resumes
 from tests.outer.test_isotropic import awkward_means
-from tests.ranks import join_process_group, launch, run, succeeded
+from tests.ranks import join_process_group, launch, own_rank, run, succeeded
 from tests.reference_rule import ReferenceRule
 from tests.replica.models import Tiny, check, fit, run_each
-from tests.training import OneWeight, Regressor, assert_identical, make_trainer, reference, weights_of
+from tests.training import OneWeight, Regressor, assert_identical, make_trainer, reference, shard_batches, weights_of
 
 # The helpers' own warm-up would ask for the paper's rule.
 DEFAULT_RULE = {"sync_every": 3, "momentum_warmup_steps": None}
@@ -45,10 +47,10 @@ def fit_one_weight(sync_every, steps):
 def test_a_vector_worked_by_hand():
     cases = {"after a sync": (1, 2), "after steps": (16, 3), "before any sync": (30, 2)}
     results = run_each(2, {name: partial(fit_one_weight, *case) for name, case in cases.items()})
-    # d is 0.2 a step, and D = u = 0.14. Then u = 0.238, and the ending takes its 0.7 * 0.238 back.
-    assert results["after a sync"] == [pytest.approx([1 - 0.238, 1 - 0.238 - 0.14])] * 2
+    # d is 0.2 a step, and D = u = 0.14. Then u = 0.224, and the ending takes its 0.6 * 0.224 back.
+    assert results["after a sync"] == [pytest.approx([1 - 0.224, 1 - 0.224 - 0.14])] * 2
     # D = u = 0.28 after two steps. The third is the plain mean.
-    assert results["after steps"] == [pytest.approx([1, 1 - 0.476, 1 - 0.476 - 0.2])] * 2
+    assert results["after steps"] == [pytest.approx([1, 1 - 0.448, 1 - 0.448 - 0.2])] * 2
     assert results["before any sync"] == [pytest.approx([1, 1 - 0.4])] * 2
 
 
@@ -67,12 +69,12 @@ def sync_diagonals(diagonals):
 def test_a_matrix_and_its_brake_worked_by_hand():
     # Three steps of the polynomial take 0.6 and 0.8 to 0.8011 and 1.0895, and 6.7612 / 1.8287 scales them back.
     mean, flat = torch.tensor([3.0, 4.0]), torch.tensor([0.8011, 1.0895]) * 6.7612 / 1.8287
-    boosted = 0.2 * mean + 0.7 * 4**0.5 * flat
-    first = -1.7 * boosted
+    boosted = 0.2 * mean + 0.9 * 4**0.4 * flat
+    first = -1.6 * boosted
     # The second points straight back, so the trust falls to 1 - 0.5 + 0.025.
     merged = -(0.525 * boosted + 0.475 * 0.7 * mean)
-    velocity = 0.525 * 0.7 * boosted + merged
-    expected = [first, first - merged - 0.525 * 0.7 * velocity, first - merged]
+    velocity = 0.525 * 0.6 * boosted + merged
+    expected = [first, first - merged - 0.525 * 0.6 * velocity, first - merged]
     for seen in run(sync_diagonals, 4, [[3.0, 4.0], [-3.0, -4.0]]):
         torch.testing.assert_close(seen, [torch.diag(values) for values in expected], rtol=0, atol=2e-3)
 
@@ -347,3 +349,49 @@ def finish_twice():
 def test_a_run_that_has_ended_is_not_ended_again():
     for weights in run(finish_twice, 2):
         assert_identical(*weights)
+
+
+class RollsBack(OneWeight):
+    def on_train_epoch_end(self):
+        self.weight.data.fill_(5.0)
+        self.trainer.should_stop = True
+
+
+def roll_back_and_stop():
+    make_trainer({"sync_every": 2}, max_epochs=9, limit_val_batches=0).fit(model := RollsBack(batches=4))
+    return model.weight.item()
+
+
+def test_a_run_that_stops_right_after_a_write_ends_with_what_was_written():
+    assert run(roll_back_and_stop, 2) == [5.0, 5.0]
+
+
+def train_without_a_trainer(front_end, steps):
+    model = Regressor().double()
+    inner = model.configure_optimizers()
+    optimizer, schedule = inner["optimizer"], DEFAULT_RULE | STREAMING
+    if front_end == "fabric":
+        fabric = L.Fabric(accelerator="cpu", devices=2, strategy=DiLoCoFabricStrategy(**schedule), precision="64-true")
+        fabric.launch()
+        (wrapped, optimizer), loop = fabric.setup(model, optimizer), fabric.strategy
+    else:
+        join_process_group()
+        wrapped, loop = model, OuterLoop(model, optimizer, **schedule)
+    for inputs, targets in islice(shard_batches(model, own_rank(), 2), steps):
+        optimizer.zero_grad()
+        loss = nn.functional.mse_loss(wrapped(inputs.double()).double(), targets.double())
+        fabric.backward(loss) if front_end == "fabric" else loss.backward()
+        optimizer.step()
+        inner["lr_scheduler"]["scheduler"].step()
+        if front_end == "plain":
+            loop.step()
+    loop.finish()
+    return weights_of(model)
+
+
+@pytest.mark.parametrize("steps", [12, 17])
+@pytest.mark.parametrize("front_end", ["fabric", "plain"])
+def test_loops_that_learn_of_their_end_only_afterwards_match_the_reference(front_end, steps):
+    assert_identical(*(weights := run(train_without_a_trainer, 2, front_end, steps)))
+    expected = reference(Regressor().double(), steps, **DEFAULT_RULE | STREAMING)
+    torch.testing.assert_close(weights[0], expected, rtol=0, atol=1e-6)

@@ -9,17 +9,20 @@ from safetensors.torch import load_file
 
 from lightning_diloco import DiLoCoCheckpoint, OuterLoop, Pipeline, ZeRO1, load_global_weights
 from lightning_diloco.command.main import main
+from lightning_diloco.exchange.store import read_global_weights
 from tests.ranks import join_process_group, launch, run, succeeded
 from tests.replica.models import FAST, Tiny, check, parts_of, trainer_for
 from tests.samples.model import STEPS, STREAMING, Targets
 from tests.store.sites import both
-from tests.training import make_trainer, reference, weights_of
+from tests.training import assert_identical, make_trainer, reference, weights_of
 
 HERE = Path(__file__).parent
+# Unlike element-wise arithmetic, they round by machine.
+MATRIX_PRODUCTS = 1e-3
 
 
-def assert_ends_as_it_did(weights, name):
-    torch.testing.assert_close(dict(weights), load_file(HERE / f"{name}-final.safetensors"), rtol=0, atol=1e-6)
+def assert_ends_as_it_did(weights, name, tolerance=1e-6):
+    torch.testing.assert_close(dict(weights), load_file(HERE / f"{name}-final.safetensors"), rtol=0, atol=tolerance)
 
 
 def resume_streaming():
@@ -88,3 +91,43 @@ def test_a_stopped_bucket_with_int4_fragments_buffers_and_manifests_after_its_sn
     first, _ = both(folder / "store", model=Targets, strategy=strategy, use_distributed_sampler=False, **options)
     assert first["steps"] == [13]
     assert_ends_as_it_did(first["weights"], final)
+
+
+def resume_with(options, sample):
+    trainer = make_trainer(options, max_steps=STEPS, use_distributed_sampler=False)
+    trainer.fit(model := Targets(), ckpt_path=HERE / sample / "last.ckpt")
+    return weights_of(model)
+
+
+# The isotropic samples are from before that merge had a brake. The spectral ones are from inside the opening.
+@pytest.mark.parametrize(
+    ("rule", "options"), [("isotropic", {}), ("isotropic", {"merge": "isotropic"}), ("spectral", {})], ids=str
+)
+def test_a_checkpoint_continues_under_its_own_rule(rule, options):
+    for outcome in succeeded(launch(resume_with, 2, {"sync_every": 4} | options, f"checkpoint-v1-{rule}")):
+        assert_ends_as_it_did(outcome.value, rule, tolerance=MATRIX_PRODUCTS)
+        assert not [text for text in outcome.warnings if "could not carry" in text]
+
+
+def test_a_checkpoint_of_the_first_release_continues_under_the_mean_when_no_rule_is_set():
+    for weights in run(resume_with, 2, STREAMING | {"momentum_warmup_steps": None}, "checkpoint-v1-int4"):
+        assert_ends_as_it_did(weights, "int4")
+
+
+@pytest.mark.parametrize(
+    ("sample", "final", "options", "tolerance"),
+    [
+        ("bucket-v1-int4", "bucket", STREAMING | {"overlap_steps": 0, "momentum_warmup_steps": None}, 1e-6),
+        ("bucket-v2-isotropic", "bucket-isotropic", {}, MATRIX_PRODUCTS),
+        ("bucket-v2-isotropic", "bucket-isotropic", {"merge": "isotropic"}, MATRIX_PRODUCTS),
+        ("bucket-v2-spectral", "bucket-spectral", {"compression": "int4"}, 1e-6),
+    ],
+)
+def test_a_bucket_continues_under_its_own_rule(tmp_path, sample, final, options, tolerance):
+    folder = shutil.copytree(HERE / sample, tmp_path / "run")
+    saved = load_global_weights(folder / "checkpoints/replica-0/last.ckpt")
+    assert_identical(dict(saved), read_global_weights(folder / "store"))
+    resume = {"callbacks": [DiLoCoCheckpoint(folder / "checkpoints")], "resume": "last", "max_steps": STEPS}
+    strategy = {"sync_every": 4} | options
+    first, _ = both(folder / "store", model=Targets, strategy=strategy, use_distributed_sampler=False, **resume)
+    assert_ends_as_it_did(first["weights"], final, tolerance)
