@@ -16,15 +16,11 @@ from lightning_diloco import DiLoCoStrategy
 from lightning_diloco.outer.settings import TUNABLE
 
 SYNC_EVERY, OVERLAP_STEPS = 30, 3
-# The options of the methods that are this package.
+INT4_STREAMING: dict[str, Any] = {"compression": "int4", "fragments": 4, "overlap_steps": OVERLAP_STEPS}
+# The options of the methods that are this package. The first two have the outer rule that torchft gets.
 OURS: dict[str, dict[str, Any]] = {
-    "diloco": {"sync_every": SYNC_EVERY},
-    "diloco-int4-streaming": {
-        "sync_every": SYNC_EVERY,
-        "compression": "int4",
-        "fragments": 4,
-        "overlap_steps": OVERLAP_STEPS,
-    },
+    "diloco": {"sync_every": SYNC_EVERY, "merge": "mean"},
+    "diloco-int4-streaming": {"sync_every": SYNC_EVERY, "merge": "mean", **INT4_STREAMING},
     "diloco-auto": {"tune": True},
 }
 METHODS = ("ddp", "post-local-sgd", "torchft", "torchft-streaming", *OURS)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import report
-from benchmarks.methods import OURS, Recorder, fit
+from benchmarks.methods import INT4_STREAMING, Recorder, fit
 from benchmarks.runs import Run, Runs, percent_above
 from lightning_diloco import DiLoCoStrategy
 from tests import ranks
@@ -24,7 +24,7 @@ DDP_LEARNING_RATES = (3e-3, 6e-3, 1.2e-2)
 WINDOWS = {2: 4, 4: 4, 8: 4, 16: 2}
 METHODS: dict[str, dict[str, Any]] = {
     "spectral": {},
-    "spectral-int4-streaming": OURS["diloco-int4-streaming"],
+    "spectral-int4-streaming": INT4_STREAMING,
     "mean": {"merge": "mean"},
 }
 # The most percent above DDP's loss on the text task, by method and number of replicas.

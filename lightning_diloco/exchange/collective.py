@@ -157,7 +157,8 @@ class CollectiveExchange:
                 if segment.assignment.holder == segment.holders.rank:
                     waves.setdefault((segment.assignment.kind, segment.assignment.turn), []).append(segment)
                 continue
-            is_plain = self.weights.codec.is_lossless and segment.staged is None and not segment.frozen_names
+            has_exceptions = bool(segment.frozen_names) or segment.ignores_rounding
+            is_plain = self.weights.codec.is_lossless and segment.staged is None and not has_exceptions
             for bucket in segment.moving_buckets():
                 trips.append(
                     (send_weights if is_plain else send_pseudo_gradients)(passage, segment, bucket, len(trips))

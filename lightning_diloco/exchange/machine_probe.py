@@ -16,7 +16,7 @@ from lightning_diloco.outer.global_weights import GlobalWeights
 
 
 class MachineLimits(NamedTuple):
-    """Those of the worst replica. They are the same on all ranks, and named as in `Job`."""
+    """The figures of the worst replica. They are the same on all ranks, and named as in `Job`."""
 
     parameters: int
     step_seconds: float
@@ -28,12 +28,14 @@ class MachineLimits(NamedTuple):
 def measure_machines(weights: GlobalWeights, groups: Groups, replicas: int, step_seconds: float) -> MachineLimits:
     """Collective."""
     device = next((segment.weights.device for segment in weights.segments), weights.device)
+    tracked = weights.tracked
+    blocks = blocks_of([item for item in weights.parameters if item.name in tracked], weights.rule)
     own = MachineLimits(
         parameters=sum(len(segment.weights) for segment in weights.segments),
         step_seconds=step_seconds,
         pass_seconds=_time(lambda: [weights.movement(fragment) for fragment in range(len(weights.fragments))]),
-        rule_seconds=_rule_seconds(weights) / replicas,
-        free_bytes=free_bytes(device),
+        rule_seconds=_rule_seconds(weights, blocks) / replicas,
+        free_bytes=free_bytes(device) - max(map(_merge_bytes, blocks), default=0),
     )
     ranks, places = zip(*groups.headers.gather_objects((own, (socket.gethostname(), str(device)))), strict=True)
     size, sharers = groups.topology.ranks_per_replica, Counter(places)
@@ -60,14 +62,17 @@ def free_bytes(device: torch.device) -> float:
     return unreserved + torch.cuda.memory_reserved(device) - torch.cuda.max_memory_allocated(device)
 
 
-def _rule_seconds(weights: GlobalWeights) -> float:
+def _merge_bytes(block: Block) -> int:
+    """The memory for a block's mean, its flattened copy, and four matrices of the size of its Gram matrix."""
+    return 4 * (2 * block.size + 4 * min(len(block.rows), block.columns) ** 2)
+
+
+def _rule_seconds(weights: GlobalWeights, blocks: list[Block]) -> float:
     """The time to merge this rank's share of all matrices, scaled up from that of the costliest one."""
 
     def cost(block: Block) -> int:
         return multiplications(len(block.rows), block.columns)
 
-    tracked = weights.tracked
-    blocks = blocks_of([item for item in weights.parameters if item.name in tracked], weights.rule)
     if not blocks:
         return 0.0
     costliest = max(blocks, key=cost)

@@ -31,7 +31,7 @@ class Wave:
         self._passage, self._matrices, self._brakes = passage, matrices, brakes
         self._segments = {segment.assignment.owner: segment for segment in segments if segment.assignment}
         self._dtype, self._device = segments[0].weights.dtype, segments[0].weights.device
-        # Then the new `G` itself comes back, straight into its place. That takes no buffers, and gives the same bits.
+        # A blocking, uncompressed sync receives the new `G` straight into its place, which needs no buffers.
         self._returns_weights = (
             passage.codec.is_lossless and segments[0].staged is None and passage.wire_device.type == self._device.type
         )
@@ -61,7 +61,8 @@ class Wave:
         work.wait()
         if own in there:
             self._average(there[own], inbox)
-        if there and back and own in self._segments and passage.slot.ending is Ending.NONE:
+        is_complete = bool(there and back)  # only the trip with the last buckets has both legs
+        if is_complete and own in self._segments and passage.slot.ending is Ending.NONE:
             self._merge(self._segments[own])
         if own in back:
             self._step(back[own], results[own])
@@ -97,12 +98,14 @@ class Wave:
 
     def _merge(self, segment: Segment) -> None:
         passage = self._passage
-        merge = partial(passage.rule.merge, replicas=len(passage.members), scratch=passage.workspace.get)
+        merge = partial(passage.rule.merge, replicas=len(passage.members))
         for block, where in segment.block_ranges(0, len(segment.weights)):
             if block.source.name in segment.frozen_names:
                 continue
             with_brake = partial(merge, brake_state=self._brakes.get(block.key))
-            if (brake_state := self._matrices.merge(block, self._mean[where], with_brake)) is not None:
+            if (
+                brake_state := self._matrices.merge(block, self._mean[where], with_brake, passage.workspace)
+            ) is not None:
                 self._brakes[block.key] = brake_state
 
     def _step(self, bucket: Bucket, wire: Tensor) -> None:

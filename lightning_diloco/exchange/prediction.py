@@ -31,7 +31,7 @@ _REQUESTS, _REQUESTS_A_SLICE = 15, 2 / 8
 # A link that takes less than this for a sync can't be told from the machine's noise.
 _NEGLIGIBLE_SECONDS = 0.05
 # Longer rounds cost quality unless the run has many of them. A run of unknown length is taken for a short one.
-_FEWEST_ROUNDS, _ASSUMED_STEPS = 20, 1000
+_FEWEST_ROUNDS, ASSUMED_STEPS = 20, 1000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +56,7 @@ class Job:
 
     @property
     def longest_round(self) -> int:
-        return (_ASSUMED_STEPS if self.steps is None else self.steps) // _FEWEST_ROUNDS
+        return (ASSUMED_STEPS if self.steps is None else self.steps) // _FEWEST_ROUNDS
 
     def memory_bytes(self, settings: Settings) -> float:
         """Of a replica's outer state."""

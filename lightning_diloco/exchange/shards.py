@@ -1,6 +1,7 @@
 """Merges a matrix whose shards may lie on several ranks of a replica."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,12 +10,13 @@ from lightning_diloco.comm.groups import Groups
 from lightning_diloco.comm.tensors import is_dtensor, local, local_region
 from lightning_diloco.outer import brake
 from lightning_diloco.outer.dealing import Block
+from lightning_diloco.outer.memory import Workspace, fresh_scratch
 from lightning_diloco.outer.rule import Rule
 from lightning_diloco.replica.placement import LocalParameter
 
 Region = tuple[slice, ...]
-# `Rule.merge` with all but the matrix given. It returns the brake's new state.
-Merge = Callable[[Tensor], Tensor | None]
+# `Rule.merge` with all but the matrix and the scratch memory given. It returns the brake's new state.
+Merge = Callable[..., Tensor | None]
 
 
 class ShardedMatrices:
@@ -34,9 +36,11 @@ class ShardedMatrices:
         }
         self._turns = {name: turn for turn, name in enumerate(sorted(set().union(*by_rank)))}
 
-    def merge(self, block: Block, mean: Tensor, merge: Merge) -> Tensor | None:
+    def merge(self, block: Block, mean: Tensor, merge: Merge, workspace: Workspace) -> Tensor | None:
         """Call `merge` on the block of which `mean` is this rank's flat part. Ranks that share blocks take turns."""
         regions, link = self._regions_within(block), self._link
+        # A GPU's allocator reuses freed memory by itself, and training needs it between syncs. The heap would fragment.
+        merge = partial(merge, scratch=workspace.get if self._device.type == "cpu" else fresh_scratch)
         if len(regions) < 2:
             matrix = mean.to(self._device).view(len(block.rows), -1)
             brake_state = merge(matrix)

@@ -80,7 +80,7 @@ class GlobalWeights:
         self.watch_frozen()
 
     def take_over(self, earlier: "GlobalWeights") -> None:
-        """Before the first sync, while the model holds the `G` of `earlier`: go on from it in this layout."""
+        """With no sync in flight, and while the model holds the `G` of `earlier`: go on from it in this layout."""
         self._is_optimized = earlier._is_optimized
         self.start_over(
             earlier.tracked, earlier.cohorts, self.schedule.assign_fragments(*earlier._sizes), earlier.trained
@@ -171,7 +171,7 @@ class GlobalWeights:
             )
         moving = set()
         for segment in self.fragments[fragment]:
-            segment.prepare_sync(self.trained)
+            segment.prepare_sync(self.trained, self.rule)
             moving |= self.trained.intersection(segment.names)
             if segment.frozen_names and (written := segment.frozen_names & segment.moved()):
                 warnings.warn(

@@ -51,7 +51,7 @@ class Loop:
         self._in_flight: deque[tuple[Slot, Transfer]] = deque()
         # The step at which each fragment last became `x = G`.
         self.synced_at = [0] * self.schedule.fragments
-        # The step at which the run last ended. A run can be extended afterwards.
+        # The last step at which the run has ended or `G` was replaced. An ending at that step has no momentum to undo.
         self.ended_at = 0
         # `finished` is this replica's state. The other two are the run's, which another replica may have ended.
         self.finished = self.is_ending = self._is_over = False
@@ -91,31 +91,29 @@ class Loop:
     def finish(self, is_pause: bool = False) -> None:
         """Sync the last, partial round. Afterwards the model holds the global weights.
 
-        A run that only pauses goes without the rule's ending, so that it continues as if it had never stopped.
+        A run that only pauses goes without the rule's ending, and so keeps its momentum.
         """
         if self.finished:
             return
         self._tune()
         self._apply_until(math.inf)
-        if self.owes_ending and not is_pause:
-            self.weights.note_trainable()
-            slots = self._closing_slots(self.schedule.fragments)
-            self._start([slot._replace(ending=self._ending_of(slot.fragment)) for slot in slots])
-        else:
-            self._start(self._closing_slots(sum(step < self.steps for step in self.synced_at)))
+        has_ending = self.weights.rule.has_ending and not is_pause
+        count = sum(step < self.steps for step in self.synced_at)
+        if has_ending and self.owes_ending:
+            count = self.schedule.fragments
+            self.weights.note_trainable()  # or a fragment without new steps would count as frozen
+        slots = self.schedule.due(self._next_sync, self.steps, at_least=count, is_closing=True)
+        self._start([slot._replace(ending=self._ending_of(slot.fragment)) for slot in slots] if has_ending else slots)
         self._apply_until(math.inf)
         self._end(is_pause)
 
     @property
     def owes_ending(self) -> bool:
-        """Whether the global weights are an extrapolation, on which the rule lets no run end."""
+        """Whether the rule's ending is still to be made."""
         return self.weights.rule.has_ending and self.ended_at < self.steps
 
-    def _closing_slots(self, count: int) -> list[Slot]:
-        return self.schedule.due(self._next_sync, self.steps, at_least=count, is_closing=True)
-
     def _ending_of(self, fragment: int) -> Ending:
-        return Ending.AFTER_STEPS if self.synced_at[fragment] < self.steps else Ending.AFTER_SYNC
+        return Ending.PLAIN_MEAN if self.synced_at[fragment] < self.steps else Ending.UNDO_MOMENTUM
 
     def _start(self, slots: Sequence[Slot]) -> None:
         for slot in () if self._is_over else slots:
@@ -285,7 +283,7 @@ class Loop:
     def rebase(self, names: Collection[str]) -> bool:
         """Take what all ranks have written to these parameters for `G`, if the run allows it."""
         is_allowed = self.exchange.rebase(names)
-        if is_allowed and min(self.synced_at) == self.steps:
+        if is_allowed:
             self.ended_at = self.steps  # a run that stops here must end with what was written
         return is_allowed
 

@@ -38,7 +38,7 @@ class RoundMetrics:
             is_last = following is None or following.step != sync.step
             if not is_last:
                 continue
-            if all(each.ending is Ending.AFTER_SYNC for each in self._syncs):  # they follow a round that has ended
+            if all(each.ending is Ending.UNDO_MOMENTUM for each in self._syncs):  # they follow a round that has ended
                 self._sums["bytes_sent"] += sum(each.bytes_sent for each in self._syncs)
                 self._syncs = []
             elif self._is_round_whole() or (self._loop.finished and following is None):

@@ -32,13 +32,13 @@ Matrices = Sequence[tuple[slice, Tensor | None]]
 
 
 class Ending(Enum):
-    """Whether a sync is a fragment's last, under a rule that doesn't let a run end on an extrapolation."""
+    """What a fragment's last sync does in place of the usual step, under a rule that has an ending."""
 
     NONE = auto()
     # The run ends between two syncs. The last one is the plain mean.
-    AFTER_STEPS = auto()
-    # The run ends with a sync that was not known to be the last. One more takes back that sync's momentum term.
-    AFTER_SYNC = auto()
+    PLAIN_MEAN = auto()
+    # The run ends with a sync that was not known to be the last. One more undoes that sync's momentum term.
+    UNDO_MOMENTUM = auto()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +91,7 @@ class Rule:
                 velocity.masked_fill_(merged == 0, 0)
             self._add_scaled(merged, momentum, velocity, out=merged).mul_(self.lr)
             return
-        if ending is Ending.AFTER_SYNC:
+        if ending is Ending.UNDO_MOMENTUM:
             self._add_scaled(merged, -self.lr * momentum, velocity, out=merged)
         velocity.zero_()
 

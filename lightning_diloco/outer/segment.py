@@ -109,6 +109,8 @@ class Segment:
         self.staged = allocate(len(self.weights), self.weights.dtype, device, pin).zero_() if is_staged else None
         # Names that were frozen for the whole round. Momentum must not move them.
         self.frozen_names: set[str] = set()
+        # Whether `G - x` counts as zero where `x` is only `G` rounded to a parameter's narrower type.
+        self.ignores_rounding = False
 
         sizes = [span.in_range.stop - span.in_range.start for span in self.ranges(0, len(self.weights))]
         # An owner receives a bucket of an assigned segment from every replica at once.
@@ -167,9 +169,11 @@ class Segment:
     def names(self) -> list[str]:
         return [item.name for item in self.parameters]
 
-    def prepare_sync(self, trained: Collection[str]) -> None:
+    def prepare_sync(self, trained: Collection[str], rule: Rule) -> None:
         """Note which parameters take part. If training goes on during the exchange, set their `G - x` aside."""
         self.frozen_names = {name for name in self.names if name not in trained}
+        is_narrower = any(item.parameter.dtype.to_real() != self.weights.dtype for item in self.parameters)
+        self.ignores_rounding = rule.keeps_unmoved and is_narrower
         if self.staged is not None:
             self.subtract_local(0, len(self.weights), self.staged)
 
@@ -315,9 +319,12 @@ class Segment:
             target = out[span.in_range]
             if span.source.name in self.frozen_names:
                 target.zero_()
-            else:
-                part = part if part.device == target.device else target.copy_(part)
-                pseudo_gradient(weights[span.in_range], part, out=target)
+                continue
+            local_values = part if part.device == target.device else target.copy_(part)
+            is_unmoved = weights[span.in_range].to(part.dtype) == local_values if self.ignores_rounding else None
+            pseudo_gradient(weights[span.in_range], local_values, out=target)
+            if is_unmoved is not None:
+                target.masked_fill_(is_unmoved, 0)
 
     def write_share(self, start: int, values: Tensor) -> None:
         parts = self.local_parts(start, start + len(values))

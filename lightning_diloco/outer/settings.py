@@ -43,13 +43,13 @@ class Settings:
     outlier_factor: float | None = 4.0
     # The options that are still to be chosen by measurement. Until then they hold their defaults.
     to_tune: tuple[str, ...] = ()
-    # These two follow from which options were set. An open rule gives way to that of a run which is continued.
+    # These two are no options. They follow from which options the user has set.
     has_brake: bool = True
-    is_rule_open: bool = False
+    follows_saved_rule: bool = False
 
     @staticmethod
     def option_names() -> set[str]:
-        return {field.name for field in fields(Settings)} - {"to_tune", "has_brake", "is_rule_open"} | {"tune"}
+        return {field.name for field in fields(Settings)} - {"to_tune", "has_brake", "follows_saved_rule"} | {"tune"}
 
     @staticmethod
     def from_options(*, tune: bool = False, **options: Any) -> "Settings":
@@ -71,7 +71,7 @@ class Settings:
     def continuing(self, saved: Mapping[str, Any]) -> "Settings":
         """With the rule of the run whose `summary` is `saved`, as far as the user has not asked for another."""
         merge, has_brake = merge_of(saved), saved.get("brake", False)
-        if self.is_rule_open:
+        if self.follows_saved_rule:
             constants: dict[str, Any] = {name: saved.get(name) for name in _CONSTANTS}
             return replace(self, merge=merge, has_brake=has_brake, **constants)
         return replace(self, has_brake=False) if merge == self.merge and not has_brake else self
@@ -153,12 +153,12 @@ def _rule_meant_by(options: Mapping[str, Any]) -> dict[str, Any]:
     """Whoever sets one of the DiLoCo paper's options, and no merge, means the paper's rule."""
     given = {name for name in (*_CONSTANTS, "outer_optimizer") if options.get(name) is not None}
     merge = options.get("merge", DEFAULT)
-    is_open = merge == DEFAULT and not given
+    is_unset = merge == DEFAULT and not given
     if merge == DEFAULT:
         merge = "mean" if given else "spectral"
     # Constants that were chosen for the isotropic merge by hand were chosen without a brake.
     has_brake = merge != "isotropic" or given <= {"momentum_warmup_steps"}
-    return {"merge": merge, "has_brake": has_brake, "is_rule_open": is_open}
+    return {"merge": merge, "has_brake": has_brake, "follows_saved_rule": is_unset}
 
 
 def merge_of(summary: Mapping[str, Any]) -> str:

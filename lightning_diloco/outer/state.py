@@ -15,6 +15,7 @@ from lightning_diloco.names import Spelling, listed
 from lightning_diloco.outer import brake
 from lightning_diloco.outer.arithmetic import descend, is_elementwise
 from lightning_diloco.outer.dealing import Block
+from lightning_diloco.outer.global_weights import GlobalWeights
 from lightning_diloco.outer.loop import Loop
 from lightning_diloco.outer.protocol import Completed, Outcome, Sync
 from lightning_diloco.outer.rule import RULES
@@ -155,10 +156,8 @@ def restore(
                     _fill(kind, segment, position, error, read)
                 if keeps_optimizer:
                     _restore_optimizer(segment, bucket, scalars, read, outer_keys)
-        for block in weights.own_blocks() if keeps_optimizer else ():
-            stored = _brake_slice(block, brake.initial_state(outer_dtype(block.source.parameter)))
-            if read(*stored):
-                weights.brakes[block.key] = stored.values
+        if keeps_optimizer:
+            _restore_brakes(weights, read)
 
     # Reading can fail on one rank alone, so it ends before the first collective.
     gather_or_raise(loop.groups.world, read_segments)
@@ -233,6 +232,13 @@ def _restore_optimizer(segment: Segment, bucket: Bucket, scalars: dict, read: Re
             bucket.state[key] = values
     for span in segment.ranges(start, stop):
         bucket.state.update(deepcopy(scalars.get(span.source.name, {})))
+
+
+def _restore_brakes(weights: GlobalWeights, read: Reader) -> None:
+    for block in weights.own_blocks():
+        stored = _brake_slice(block, brake.initial_state(outer_dtype(block.source.parameter)))
+        if read(*stored):
+            weights.brakes[block.key] = stored.values
 
 
 def _brake_slice(block: Block, state: Tensor) -> StateSlice:

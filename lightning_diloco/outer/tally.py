@@ -35,7 +35,7 @@ class Tally:
         self.samples = [earlier + samples for earlier in self.samples]
 
     def split(self, fragments: int) -> None:
-        """Before the first sync, when all fragments have the same counts."""
+        """Change the number of fragments, while all of them have the same counts."""
         self.samples, self.steps = self.samples[:1] * fragments, self.steps[:1] * fragments
 
     def samples_of(self, fragment: int) -> int:

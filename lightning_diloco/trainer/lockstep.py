@@ -8,6 +8,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, Timer
 from lightning.pytorch.utilities.data import has_iterable_dataset
 
+from lightning_diloco.exchange.prediction import ASSUMED_STEPS
 from lightning_diloco.outer.header import STOP_REQUEST, Flag, agreed_flags
 from lightning_diloco.outer.loop import Loop
 from lightning_diloco.trainer import stock_callbacks
@@ -27,12 +28,13 @@ def has_limit(trainer: Trainer) -> bool:
 
 
 def steps_left(trainer: Trainer) -> int | None:
-    """How many steps the run will still make. None if it has no known end, or may stop well before it."""
+    """How many steps the run can be expected to make yet. None if it has no known end."""
     total = trainer.estimated_stepping_batches
-    if not 0 <= total < math.inf or stock_callbacks.of_kind(trainer, EarlyStopping):
+    if not 0 <= total < math.inf:
         return None
     # `global_step` and `max_steps` count the steps of every optimizer.
-    return max(0, int(total) - trainer.global_step) // max(1, len(trainer.optimizers))
+    steps = max(0, int(total) - trainer.global_step) // max(1, len(trainer.optimizers))
+    return min(steps, ASSUMED_STEPS) if stock_callbacks.of_kind(trainer, EarlyStopping) else steps
 
 
 def is_out_of_time(trainer: Trainer) -> bool:

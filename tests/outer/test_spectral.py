@@ -351,19 +351,39 @@ def test_a_run_that_has_ended_is_not_ended_again():
         assert_identical(*weights)
 
 
-class RollsBack(OneWeight):
+class RollsBack(Regressor):
     def on_train_epoch_end(self):
-        self.weight.data.fill_(5.0)
+        for parameter in self.parameters():
+            parameter.data.fill_(5.0)
         self.trainer.should_stop = True
 
 
-def roll_back_and_stop():
-    make_trainer({"sync_every": 2}, max_epochs=9, limit_val_batches=0).fit(model := RollsBack(batches=4))
-    return model.weight.item()
+def roll_back_and_stop(fragments):
+    make_trainer({"sync_every": 2, "fragments": fragments}, max_epochs=9, limit_val_batches=0).fit(model := RollsBack())
+    return torch.cat([parameter.flatten() for parameter in model.parameters()]).unique().tolist()
 
 
-def test_a_run_that_stops_right_after_a_write_ends_with_what_was_written():
-    assert run(roll_back_and_stop, 2) == [5.0, 5.0]
+@pytest.mark.parametrize("fragments", [1, 2])
+def test_a_run_that_stops_right_after_a_write_ends_with_what_was_written(fragments):
+    assert run(roll_back_and_stop, 2, fragments) == [[5.0], [5.0]]
+
+
+def leave_bf16_weights_idle():
+    generator = torch.Generator().manual_seed(join_process_group())
+    model = nn.Linear(32, 200, dtype=torch.bfloat16)
+    loop = OuterLoop(model, sync_every=1)
+    for parameter in model.parameters():
+        parameter.data += 0.02 * torch.randn(parameter.shape, generator=generator)
+    loop.step()
+    moved = weights_of(model)
+    for _ in range(20):
+        loop.step()
+    return moved, weights_of(model)
+
+
+def test_idle_weights_stay_still_though_bf16_cannot_hold_their_global_values():
+    for weights in run(leave_bf16_weights_idle, 2):
+        assert_identical(*weights)
 
 
 def train_without_a_trainer(front_end, steps):

@@ -17,7 +17,7 @@ from tests.outer.test_spectral import (
     fit_tiny,
     tiny_reference,
 )
-from tests.ranks import Job, join_process_group, succeeded
+from tests.ranks import Job, assert_all_fail, join_process_group, succeeded
 from tests.reference_rule import ReferenceRule
 from tests.replica.models import check
 from tests.store.sites import PATIENT, assert_matches, both, results, send, start
@@ -77,6 +77,15 @@ def test_a_site_that_sets_no_rule_follows_the_runs(tmp_path, rule):
     first, _ = both(tmp_path, strategy={"sync_every": 3}, max_steps=9)
     assert describe_run(tmp_path)["settings"] == before | {"max_steps": 9}
     assert list(first["rounds"]) == [2, 3]
+
+
+def test_sites_that_set_the_isotropic_constants_take_the_runs_brake_off(tmp_path):
+    both(tmp_path, strategy={"sync_every": 3, "merge": "isotropic"}, max_steps=3)
+    assert describe_run(tmp_path)["settings"]["brake"]
+    unbraked = {"sync_every": 3, "merge": "isotropic", "outer_lr": 2.0}
+    assert_all_fail(start(tmp_path, 0, strategy=unbraked, max_steps=3).wait(), "brake is True in the run")
+    both(tmp_path, strategy=unbraked, max_steps=6)
+    assert "brake" not in describe_run(tmp_path)["settings"]
 
 
 def pseudo_gradients():

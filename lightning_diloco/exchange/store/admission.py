@@ -19,6 +19,8 @@ log = logging.getLogger("lightning_diloco")
 
 def changes(theirs: Mapping[str, Any], own: Mapping[str, Any]) -> str:
     """In words. A plain loop states no `max_steps`, and then any will do."""
+    if theirs.get("brake"):  # only a rule that has a brake mentions it
+        own = {"brake": False, **own}
     stated = {name: value for name, value in theirs.items() if name in own}
     return differences(stated, json.loads(json.dumps(own)), ("in the run", "here"))
 

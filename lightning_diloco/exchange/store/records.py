@@ -200,7 +200,7 @@ class Head(NamedTuple):
         last = self.manifest
         if not (RULES[merge_of(self.plan.settings)].has_ending and any(marker.stop for marker in last.attending)):
             return Ending.NONE
-        return Ending.AFTER_STEPS if last.members else Ending.AFTER_SYNC
+        return Ending.PLAIN_MEAN if last.members else Ending.UNDO_MOMENTUM
 
     def after(self, manifest: SyncManifest) -> "Head":
         return Head(manifest, manifest.plan or self.plan)

@@ -86,7 +86,8 @@ class RunState:
         self.router = Router(team, model.shapes, [])
         # Whole, on the first rank. The dict is replaced and never changed, so that threads can share it.
         self.buffers: NamedTensors = {}
-        # Whole, on every rank, and shared with threads in the same way. Only a merger computes them, so no digest does.
+        # Whole, on every rank, and shared with threads in the same way.
+        # The digests leave them out, because a merger publishes them anew with each sync.
         self.brakes: payloads.Brakes = {}
         # The rest of the outer optimizer's state, for each parameter that it has stepped.
         self._scalars: dict[str, OptimizerState] = {}
@@ -170,8 +171,8 @@ class RunState:
         after = head.after(manifest)
         if not manifest.members:
             self.notes = SyncNotes()
-            if after.ending is Ending.AFTER_SYNC:
-                self._end_after_sync(after)
+            if after.ending is Ending.UNDO_MOMENTUM:
+                self._undo_momentum(after)
             return
         moved, codec = payloads.moved_in(after), CODECS[head.plan.settings["compression"]]()
         self.refresh(names := self.model.named(moved))
@@ -197,7 +198,7 @@ class RunState:
         norm, square = (sum(each[key] for each in notes) for key in ("norm", "square"))
         self.notes = SyncNotes(norm, max(0.0, square - norm), frozenset(r for each in notes for r in each["damaged"]))
 
-    def _end_after_sync(self, head: Head) -> None:
+    def _undo_momentum(self, head: Head) -> None:
         """No site had anything to send, so the step is that of a pseudo-gradient of zero."""
         rule, moved = rule_to_replay(head.plan, self._optimizer), union(*(m.moved for m in head.manifest.left_out))
         names = set(self.model.named(moved)) & self._scalars.keys()

@@ -140,7 +140,7 @@ class SiteExchange:
         by_rank = self._ranks.gather((offer._replace(changed_buffers={}), moving, bool(offer.changed_buffers)))
         offers, moved = [its[0] for its in by_rank], state.model.mask(set().union(*(its[1] for its in by_rank)))
         marker, square = self._marker(slot, offers), 0.0
-        if slot.ending is Ending.AFTER_SYNC:
+        if slot.ending is Ending.UNDO_MOMENTUM:
             marker = replace(marker, moved=moved)
         if not marker.exclusion:
             state.refresh()
