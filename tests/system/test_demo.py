@@ -44,7 +44,8 @@ def test_the_demo_learns_and_reports_the_traffic_saved(tmp_path):
     output = run(sys.executable, "-m", "examples.demo", "--steps=60", cwd=tmp_path, env={"PYTHONPATH": ROOT})
     first, second = map(float, re.findall(r"step +\d+: perplexity ([\d.]+)", output))
     assert second < first < 128  # what guessing scores
-    assert "2 replicas" in output and "30x less traffic" in output
+    # The two rounds have 8 and 4 syncs, and the ending one more.
+    assert "2 replicas" in output and f": {60 / 13:.0f}x less traffic" in output
 
 
 @pytest.mark.parametrize("strategy", [(), ("--trainer.strategy=diloco",)], ids=["class_path", "name"])

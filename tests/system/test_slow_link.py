@@ -16,6 +16,7 @@ from tests import ranks
 from tests.rigs.network import keep_packets_in_order
 
 SYNC_EVERY, ROUNDS, WIDTH = 6, 3, 1500
+OPENING_STEPS = 4 * SYNC_EVERY
 MODEL_BYTES = 4 * WIDTH * WIDTH
 
 
@@ -43,6 +44,8 @@ class LinkReader(L.Callback):
         self.link, self.barrier, self.readings = link, barrier, []
 
     def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step < OPENING_STEPS:
+            return
         position, replica = trainer.global_step % SYNC_EVERY, trainer.strategy.replica
         if position == 0:
             self.read()
@@ -70,7 +73,7 @@ def _fit(link, barrier, ranks_per_host, folder):
         accelerator="cpu",
         num_nodes=2,
         devices=ranks_per_host,
-        max_steps=SYNC_EVERY * ROUNDS,
+        max_steps=OPENING_STEPS + SYNC_EVERY * ROUNDS,
         max_time=timedelta(hours=1),
         gradient_clip_val=1.0,
         logger=CSVLogger(folder),
