@@ -60,7 +60,7 @@ def site(url: str, replica: int, folder: Path, steps: int) -> dict[str, float]:
     exchange = StoreExchange(url, replica=replica, replicas=SITES, grace_seconds=GRACE_SECONDS)
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "accelerator": "cpu"}
     trainer = L.Trainer(
-        strategy=DiLoCoStrategy(sync_every=SYNC_EVERY, exchange=exchange),
+        strategy=DiLoCoStrategy(sync_every=SYNC_EVERY, merge="mean", exchange=exchange),
         max_steps=steps,
         limit_val_batches=0,
         gradient_clip_val=1.0,

@@ -13,7 +13,11 @@ from benchmarks.runs import Runs
 
 STYLES = {
     "diloco-auto": {"label": "lightning-diloco, diloco_auto", "color": "#cc79a7", "linewidth": 2.6},
-    "diloco-int4-streaming": {"label": "lightning-diloco, mean, int4 + streaming", "color": "#0072b2", "linewidth": 2.6},
+    "diloco-int4-streaming": {
+        "label": "lightning-diloco, mean, int4 + streaming",
+        "color": "#0072b2",
+        "linewidth": 2.6,
+    },
     "diloco": {"label": "lightning-diloco, mean", "color": "#56b4e9", "linewidth": 2.6},
     "torchft-streaming": {"label": "torchft, streaming", "color": "#d55e00", "linestyle": "--"},
     "torchft": {"label": "torchft", "color": "#e69f00", "linestyle": "--"},

@@ -61,7 +61,7 @@ def site(url: str, replica: int, case: Case) -> dict[str, Any]:
     # So that the peak includes a snapshot that is written beside a sync.
     options = {"min_replicas": case.sites, "grace_seconds": 600, "snapshot_every_n_rounds": ROUNDS - 1}
     exchange = StoreExchange(url, replica=replica, replicas=case.sites, **options)
-    loop, marks = OuterLoop(model, exchange=exchange, sync_every=1, compression=case.compression), []
+    loop, marks = OuterLoop(model, exchange=exchange, sync_every=1, merge="mean", compression=case.compression), []
     for _ in range(ROUNDS):
         with torch.no_grad():
             for parameter in trained:
