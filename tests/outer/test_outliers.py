@@ -12,6 +12,7 @@ from tests.store import sites
 from tests.training import Regressor, assert_identical, dataset, make_trainer, weights_of
 
 ROUNDS, STEPS = {"sync_every": 8, "momentum_warmup_steps": 200}, 64
+UNBRAKED_ISOTROPIC = {"merge": "isotropic", "outer_lr": 2.0}
 
 
 def scale(model, by):
@@ -82,7 +83,7 @@ def test_a_blow_up_of_any_size_or_shape(replicas):
 
 @pytest.mark.parametrize(
     ("ranks", "options"),
-    [(2, {}), (4, {"ranks_per_replica": 2, "compression": "int4", "fragments": 2, "merge": "isotropic"})],
+    [(2, {}), (4, {"ranks_per_replica": 2, "compression": "int4", "fragments": 2, **UNBRAKED_ISOTROPIC})],
 )
 @pytest.mark.system
 def test_a_replica_that_is_wrong_round_after_round(ranks, options):

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from lightning_diloco import DiLoCoCheckpoint, DiLoCoStrategy, OuterLoop, StoreExchange
-from lightning_diloco.exchange import prediction, tuning
+from lightning_diloco.exchange import machine_probe, prediction, tuning
 from lightning_diloco.exchange.prediction import Job as PlannedJob
 from lightning_diloco.exchange.store import site_tuning
 from lightning_diloco.outer.settings import TUNABLE, Settings
@@ -85,6 +85,7 @@ def test_options_that_the_free_memory_cannot_hold_are_left_out():
 def fit_with_changing_steps(first, later, steps):
     """On a link whose sync takes 0.2 s, whatever its bytes. The first ten steps take `first` seconds."""
     tuning.measure_link = lambda *_: (1e12, 0.08)
+    machine_probe._time = lambda _: 0.0  # on shared cores, the arithmetic could seem to take as long
     model, seen = Regressor(), []
 
     def take_time(*_):
