@@ -146,7 +146,7 @@ from tests.trainer.test_namespaces import QUIET, OldLinear
 class Mine(DiLoCoStrategy):
     def on_train_end(self):
         super().on_train_end()
-        print("rounds:", self.loop.round, flush=True)
+        print(f"rounds: {self.loop.round}", flush=True)  # in one piece, because both ranks print at once
 
 if __name__ == "__main__":
     model, before = OldLinear(), OldLinear().layer.weight
