@@ -19,7 +19,7 @@ from benchmarks import report
 from examples.text import TextData
 from examples.transformer import Transformer
 from lightning_diloco import DiLoCoStrategy, StoreExchange
-from lightning_diloco.exchange.store import describe_run
+from lightning_diloco.store.reading import describe_run
 from tests import ranks
 from tests.rigs.s3 import Bucket, aws_environment, minio_server
 from tests.rigs.tools import wait_until
@@ -60,7 +60,7 @@ def site(url: str, replica: int, folder: Path, steps: int) -> dict[str, float]:
     exchange = StoreExchange(url, replica=replica, replicas=SITES, grace_seconds=GRACE_SECONDS)
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "accelerator": "cpu"}
     trainer = L.Trainer(
-        strategy=DiLoCoStrategy(sync_every=SYNC_EVERY, merge="mean", exchange=exchange),
+        strategy=DiLoCoStrategy(sync_every=SYNC_EVERY, exchange=exchange),
         max_steps=steps,
         limit_val_batches=0,
         gradient_clip_val=1.0,

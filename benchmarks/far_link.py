@@ -9,7 +9,7 @@ import torch
 from benchmarks import report
 from benchmarks.probes import DEPTH, Subject, bytes_of, take_turns, wide_model
 from lightning_diloco import OuterLoop
-from lightning_diloco.outer.codecs import CODECS
+from lightning_diloco.algorithm.codecs import CODECS
 from tests import ranks
 from tests.rigs.network import Link
 from tests.rigs.tunnel import far_hosts

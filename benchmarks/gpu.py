@@ -16,7 +16,7 @@ from benchmarks import report
 from examples.text import VOCABULARY
 from examples.transformer import Transformer
 from lightning_diloco import DiLoCoStrategy
-from lightning_diloco.outer.rule import RULES
+from lightning_diloco.algorithm.rule import RULES
 from tests import ranks
 from tests.rigs.device import DEVICE, ON_CUDA, devices_of, require_device
 

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from examples.text import TextData
 from examples.transformer import Transformer
 from lightning_diloco import DiLoCoStrategy
-from lightning_diloco.outer.settings import TUNABLE
+from lightning_diloco.algorithm.settings import TUNABLE
 
 SYNC_EVERY, OVERLAP_STEPS = 30, 3
 INT4_STREAMING: dict[str, Any] = {"compression": "int4", "fragments": 4, "overlap_steps": OVERLAP_STEPS}

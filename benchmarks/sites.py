@@ -18,8 +18,8 @@ import torch.distributed as dist
 
 from benchmarks import probes, report
 from lightning_diloco import OuterLoop, StoreExchange
-from lightning_diloco.exchange.store import is_run
-from lightning_diloco.outer.codecs import CODECS
+from lightning_diloco.algorithm.codecs import CODECS
+from lightning_diloco.store.reading import is_run
 from tests import ranks
 from tests.rigs.proxy import FaultyProxy, Passage
 from tests.rigs.s3 import Bucket, aws_environment, minio_server
@@ -38,6 +38,7 @@ class Case(NamedTuple):
     # The blocks that are frozen, and the seconds that the proxy adds to each request.
     frozen: int = 0
     delay: float = 0.0
+    merge: str = "mean"
 
 
 CASES = {
@@ -48,6 +49,8 @@ CASES = {
     "2-far": Case(2, compression="int4", delay=0.25),
     "2-far-tiny": Case(2, depth=0, delay=0.25),
     "2-1GB": Case(2, depth=LARGE),
+    **{f"{sites}-spectral": Case(sites, merge="spectral") for sites in (2, 8)},
+    "2-int4-spectral": Case(2, compression="int4", merge="spectral"),
 }
 
 
@@ -61,7 +64,7 @@ def site(url: str, replica: int, case: Case) -> dict[str, Any]:
     # So that the peak includes a snapshot that is written beside a sync.
     options = {"min_replicas": case.sites, "grace_seconds": 600, "snapshot_every_n_rounds": ROUNDS - 1}
     exchange = StoreExchange(url, replica=replica, replicas=case.sites, **options)
-    loop, marks = OuterLoop(model, exchange=exchange, sync_every=1, merge="mean", compression=case.compression), []
+    loop, marks = OuterLoop(model, exchange=exchange, sync_every=1, merge=case.merge, compression=case.compression), []
     for _ in range(ROUNDS):
         with torch.no_grad():
             for parameter in trained:

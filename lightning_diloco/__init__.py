@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 
 from lightning_diloco import comm
 from lightning_diloco.checkpoint.stored_weights import load_global_weights
-from lightning_diloco.exchange.store import StoreExchange
 from lightning_diloco.outer_loop import OuterLoop
 from lightning_diloco.registration import register_when_imported
 from lightning_diloco.replica.pipeline.runner import Pipeline
 from lightning_diloco.replica.zero1 import ZeRO1
+from lightning_diloco.store.options import StoreExchange
 
 __all__ = [
     "DiLoCoCallback",

@@ -12,7 +12,7 @@ def _unwrapped(name: str) -> str:
     return _WRAPPERS.sub("", name).removesuffix(".")
 
 
-class Spelling:
+class NameMatcher:
     """Spells any name as `names` do. One that they lack stays as it is."""
 
     def __init__(self, names: Iterable[str]) -> None:
@@ -24,7 +24,7 @@ class Spelling:
     def __contains__(self, name: str) -> bool:
         return _unwrapped(name) in self._names
 
-    def keys_of(self, named: Mapping[str, Any]) -> Any:
+    def rename_keys(self, named: Mapping[str, Any]) -> Any:
         """A copy of the same class, so that a `state_dict` keeps its metadata."""
         result: Any = copy(named)
         result.clear()

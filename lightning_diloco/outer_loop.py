@@ -12,22 +12,19 @@ import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_diloco.algorithm.settings import Settings
 from lightning_diloco.comm.context import DEFAULT_TIMEOUT, check_timeout
-from lightning_diloco.comm.groups import Groups, gather_or_raise
 from lightning_diloco.comm.tensors import ddp_ranks
 from lightning_diloco.comm.topology import Topology
 from lightning_diloco.comm.world import world
-from lightning_diloco.comm.world_defaults import unbind_world
-from lightning_diloco.exchange.connect import connect
-from lightning_diloco.exchange.store.options import StoreExchange, check_exchange
-from lightning_diloco.outer import state
-from lightning_diloco.outer.header import Flag
-from lightning_diloco.outer.manual import ManualLoop
-from lightning_diloco.outer.settings import Settings
-from lightning_diloco.outer.weight_memory import check_optimizers
-from lightning_diloco.replica.agreement import describe_model, require_same
+from lightning_diloco.engine import state
+from lightning_diloco.engine.front_end import FrontEnd
+from lightning_diloco.engine.manual import ManualLoop
+from lightning_diloco.replica.agreement import describe_model
 from lightning_diloco.replica.placement import describe_parameters
 from lightning_diloco.replica.scope import check_optimizers_in_replica, modules_in_replica
+from lightning_diloco.startup import build_groups, build_loop
+from lightning_diloco.store.options import StoreExchange, check_exchange
 
 
 class OuterLoop:
@@ -59,28 +56,26 @@ class OuterLoop:
         inner, settings = _inner_optimizers(optimizers), Settings.from_options(**options)
         check_timeout(timeout)
         topology = Topology(world_size=world()[1], ranks_per_replica=world()[1] if exchange else ranks_per_replica)
-        unbind_world(topology, settings.outer_backend)
-        groups = Groups(topology, timeout=timeout, outer_backend=settings.outer_backend)
-        require_same("settings and models", settings.of_job() | describe_model(model), groups.world)
-        gather_or_raise(groups.world, lambda: check_optimizers(inner, model))
+        groups = build_groups(topology, settings, timeout, "nccl", "settings and models", describe_model(model))
         if not ddp_ranks(model) <= set(groups.replica.ranks):
             raise ValueError(
                 "This model is wrapped in a DistributedDataParallel that spans replicas, so every step would cross the "
                 'slow link. Leave it unwrapped, or use `Fabric(strategy="diloco")` in place of an OuterLoop.'
             )
         check_optimizers_in_replica(inner, groups)
-        self._until_finish = ExitStack()
-        self._until_finish.enter_context(modules_in_replica(model, groups))
-        parameters = describe_parameters(model, groups)
-        self._loop = connect(model, parameters, inner, groups, settings, exchange, lambda: Flag.NONE)
-        self.replica, self.num_replicas = self._loop.exchange.replica, self._loop.exchange.replicas
+        with ExitStack() as stack:
+            stack.enter_context(modules_in_replica(model, groups))
+            parameters = describe_parameters(model, groups)
+            self._loop = build_loop(model, parameters, inner, groups, settings, exchange, FrontEnd())
+            self._until_finish = stack.pop_all()
+        self.replica, self.num_replicas = self._loop.transport.replica, self._loop.transport.replicas
         self.replica_context = groups.replica
-        self._driver = ManualLoop(self._loop, on_uneven="Call `step` also where you skip the optimizer's.")
+        self._manual_loop = ManualLoop(self._loop, on_uneven="Call `step` also where you skip the optimizer's.")
 
     @property
     def metrics(self) -> dict[str, float]:
         """Those of the latest round, under the names that a Trainer logs."""
-        return self._driver.metrics
+        return self._manual_loop.metrics
 
     @property
     def steps(self) -> int:
@@ -93,26 +88,26 @@ class OuterLoop:
 
     def step(self, loss: Tensor | float | None = None, *, samples: int = 1) -> bool:
         """Call after each inner step. Returns whether the global weights moved. Sites are weighed by `samples`."""
-        self._driver.require_local_weights("step")
+        self._manual_loop.require_local_weights("step")
         if not isinstance(loss, Tensor | Real | None):
             raise TypeError(f"`loss` must be a tensor, a number or None, but is {loss!r}.")
-        self._loop.tally.add_samples(_sample_count(samples))
+        self._loop.counters.add_samples(_sample_count(samples))
         if loss is not None:
-            self._loop.tally.add_loss(loss if isinstance(loss, Tensor) else float(loss))
-        return self._driver.step()
+            self._loop.counters.add_loss(loss if isinstance(loss, Tensor) else float(loss))
+        return self._manual_loop.step()
 
     def finish(self) -> None:
         """Sync the last, partial round, and leave the global weights in the model."""
-        self._driver.finish()
+        self._manual_loop.finish()
         self._until_finish.close()
 
     def global_weights(self) -> AbstractContextManager[None]:
         """A context in which the model holds the global weights, for evaluation."""
-        return self._driver.global_weights()
+        return self._manual_loop.global_weights()
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's outer state and local weights. Call it on every rank, and keep one for each."""
-        if _is_called_by_fabric() and (self._loop.groups.world.size > 1 or self._loop.exchange.steps_can_jump):
+        if _is_called_by_fabric() and (self._loop.groups.world.size > 1 or self._loop.transport.is_site):
             raise RuntimeError(
                 "`fabric.save` can't keep an OuterLoop: it writes only the first rank's state, and a site can load "
                 'none. Use `Fabric(strategy="diloco")` in its place, or `torch.save` its `state_dict()` on each rank.'
@@ -121,7 +116,7 @@ class OuterLoop:
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Continue from this rank's `state_dict()`, under the same layout."""
-        self._loop.exchange.check_can_rewind()
+        self._loop.check_can_rewind()
         state.from_dict(self._loop, state_dict)
 
 

@@ -6,7 +6,7 @@ from types import ModuleType
 
 from wrapt import register_post_import_hook
 
-from lightning_diloco.patching import replaced
+from lightning_diloco.patches import Patch
 
 # Importing each of these registers its names with `lightning`.
 _FOR_LIGHTNING = ("lightning_diloco.trainer.strategy", "lightning_diloco.fabric")
@@ -27,7 +27,7 @@ def _with_pytorch_lightning(_: ModuleType) -> None:
     # Both write their messages to the logger of the one that was imported last, which our import must not change.
     messages = import_module("lightning_utilities.core.rank_zero")
     try:
-        with replaced(messages, "log", messages.log):
+        with Patch.MESSAGE_LOGGER.replace(messages, messages.log):
             import_module("lightning_diloco.pytorch_lightning")
     except ImportError as error:  # of another version, which this program may not even train with
         warnings.warn(f'`strategy="diloco"` is not available to `pytorch_lightning`. {error}', stacklevel=1)

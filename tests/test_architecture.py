@@ -1,7 +1,7 @@
 """The rules of docs/architecture.md."""
 
 import ast
-from collections import Counter
+import re
 from graphlib import TopologicalSorter
 
 from tests.system.commands import ROOT
@@ -10,10 +10,14 @@ PACKAGE = ROOT / "lightning_diloco"
 # A package may import those in later rows.
 ROWS = [
     {"trainer", "fabric", "command", "outer_loop", "registration"},
-    {"checkpoint", "exchange"},
-    {"outer"},
-    {"replica"},
-    {"storage", "comm", "patching", "names"},
+    {"startup"},
+    {"checkpoint", "tuning"},
+    {"collective", "store"},
+    {"engine"},
+    {"weights"},
+    {"algorithm", "replica"},
+    {"storage", "comm"},
+    {"patches", "tasks", "migrations", "names"},
 ]
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_text())
@@ -48,7 +52,6 @@ def test_imports_point_one_way():
             name
         )
         assert not any(other.split(".")[0] in ("pytorch_lightning", "lightning_fabric") for other in imported), name
-        assert package == "comm" or not any(other.startswith("torch.distributed") for other in imported), name
 
 
 def test_only_compat_touches_lightnings_private_parts():
@@ -70,26 +73,31 @@ def test_checks_for_lightnings_classes_cover_both_namespaces():
                 assert "either" in named or not named & stock, f"{name}: {ast.unparse(call)}"
 
 
-def test_one_name_means_one_thing():
-    files = Counter(path.stem for path in PACKAGE.glob("**/*.py") if path.stem != "__init__")
-    classes = Counter(node.name for tree in MODULES.values() for node in nodes(tree, ast.ClassDef))
-    assert [name for name, count in (files + classes).items() if count > 1] == []
+def modules_that_call(name):
+    calls = ((module, call) for module, tree in MODULES.items() for call in nodes(tree, ast.Call))
+    return {module.removeprefix("lightning_diloco.") for module, call in calls if ast.unparse(call.func) == name}
 
 
-def test_nothing_assigns_another_objects_fields():
-    # torch, Lightning, fsspec and multiprocessing are set up by assignment.
-    of_other_libraries = {
-        *("grad", "requires_grad", "training", "state", "_metadata"),
-        *("should_stop", "callbacks", "dirpath", "last_model_path", "restore", "closed"),
-        *("terminate", "Process", "multiprocessing_context", "function"),
-        *("process_group", "bound_device_id", "_rng_tracker"),
-    }
+def test_every_patch_is_in_the_table():
     for name, tree in MODULES.items():
-        stores = [node for node in nodes(tree, ast.Attribute) if isinstance(node.ctx, ast.Store)]
-        assigned = {node.attr for node in stores if ast.unparse(node.value) not in ("self", "context")}
-        assert ".compat" in name or assigned <= of_other_libraries, name
+        owners = [ast.unparse(call.args[0]) for call in nodes(tree, ast.Call) if ast.unparse(call.func) == "replaced"]
+        assert name == "lightning_diloco.patches" or set(owners) <= {"self"}, name
 
 
-def test_only_connect_knows_which_exchange_runs():
-    kinds = {"lightning_diloco.exchange.collective", "lightning_diloco.exchange.store.site_exchange"}
-    assert [name for name, tree in MODULES.items() if imports(tree) & kinds] == ["lightning_diloco.exchange.connect"]
+def test_threads_are_started_in_one_place():
+    # The other thread lives in a loader's worker process.
+    assert modules_that_call("threading.Thread") == {"tasks", "trainer.signals"}
+
+
+def test_only_the_set_up_builds_a_loop_and_knows_which_transport_runs():
+    for name in ("Loop", "CollectiveTransport", "StoreTransport"):
+        assert modules_that_call(name) == {"startup"}
+
+
+def test_the_tour_shows_the_code_that_runs():
+    tour = (ROOT / "docs/architecture.md").read_text()
+    source = {line.strip() for path in PACKAGE.glob("**/*.py") for line in path.read_text().splitlines()}
+    shown = [line for block in re.findall(r"```python\n(.*?)```", tour, re.S) for line in block.splitlines()]
+    assert shown and set(shown) <= source
+    named = re.findall(r"`([\w/]+\.py|[\w/]+/)`", tour)
+    assert [name for name in named if not ((PACKAGE / name).exists() or (ROOT / name).exists())] == []

@@ -5,11 +5,14 @@ import re
 import uuid
 import zipfile
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import IO, Any
+
+from typing_extensions import override
 
 from lightning_diloco.checkpoint.rank_files import rank_file_name
 from lightning_diloco.storage.folder import Folder, crc32_checksum
+from lightning_diloco.storage.records import DamagedError, Record, check_version
 
 VERSION = 1
 # The key of {"version", "side"} in a .ckpt.
@@ -22,19 +25,8 @@ _SIDE = re.compile(r"\d{8}-[0-9a-f]{8}")
 _LEFTOVER = re.compile(r"\..+\.[0-9a-f]{8}\.(draft|probe)")
 
 
-class DamagedError(OSError):
-    """A file of a save is missing or has changed."""
-
-
-def check_version(version: object, url: str, newest: int = VERSION) -> None:
-    if not isinstance(version, int) or version > newest:
-        raise ValueError(
-            f"{url} has format version {version}, and this release reads up to {newest}. Upgrade lightning-diloco."
-        )
-
-
 @dataclass
-class SaveManifest:
+class SaveManifest(Record):
     """Written when all parts are confirmed, just before the .ckpt files that commit the save."""
 
     side: str
@@ -52,6 +44,22 @@ class SaveManifest:
     unsafe_hyperparameters: list[str] = field(default_factory=list)
     files: dict[str, str] = field(default_factory=dict)
     version: int = VERSION
+
+    @classmethod
+    @override
+    def _seal(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        return fields | {"checksum": _json_checksum(fields)}
+
+    @classmethod
+    @override
+    def _unseal(cls, document: dict[str, Any], url: str) -> dict[str, Any]:
+        version, expected = document["version"], document.pop("checksum")
+        # If the checksum fits this release's version, only the stored digit is damaged.
+        if _json_checksum(document | {"version": VERSION}) != expected:
+            check_version(version, url, VERSION)
+        if _json_checksum(document) != expected:
+            raise DamagedError(f"{url} does not match its checksum")
+        return document
 
 
 class Catalog:
@@ -106,16 +114,9 @@ class Catalog:
     def manifest(self, side: str) -> SaveManifest:
         url = self.side(side).url(MANIFEST)
         try:
-            stored = json.loads(self.side(side).read(MANIFEST))
-            version, expected = stored["version"], stored.pop("checksum")
-        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise DamagedError(f"{url} is missing or damaged") from error
-        # A checksum that fits this release's version shows that only the digit is damaged.
-        if _json_checksum(stored | {"version": VERSION}) != expected:
-            check_version(version, url)
-        if _json_checksum(stored) != expected:
-            raise DamagedError(f"{url} does not match its checksum")
-        return SaveManifest(**stored)
+            return SaveManifest.parse(self.side(side).read(MANIFEST), url)
+        except FileNotFoundError as error:
+            raise DamagedError(f"{url} is missing") from error
 
     def manifests(self, sides: Collection[str]) -> Iterator[SaveManifest]:
         """Those that are sound."""
@@ -150,8 +151,7 @@ class Catalog:
 
     def commit(self, manifest: SaveManifest, check_claim: Callable[[], None]) -> None:
         check_claim()
-        stored = asdict(manifest)
-        self.side(manifest.side).write(MANIFEST, json.dumps(stored | {"checksum": _json_checksum(stored)}).encode())
+        self.side(manifest.side).write(MANIFEST, manifest.dump())
         for name in manifest.names:
             self.folder.copy(f"{SIDES}/{manifest.side}/{MAIN}", name, check_claim)
 

@@ -1,25 +1,28 @@
 """Keeps a checkpoint folder to one writer. See docs/checkpoints.md."""
 
-import json
+import logging
 import os
 import random
 import re
 import socket
-import threading
-import time
 import uuid
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
+from typing_extensions import override
+
+from lightning_diloco.storage.clock import Clock
 from lightning_diloco.storage.folder import Folder
+from lightning_diloco.storage.lease import MISSED_BEATS, Lease, living_holders
+from lightning_diloco.storage.records import DamagedError, Record
 from lightning_diloco.storage.retries import RetryPolicy
-from lightning_diloco.storage.tasks import StorageTask, log, pause
+
+log = logging.getLogger("lightning_diloco")
 
 BEAT_SECONDS = 5.0
-# A writer that misses this many beats is taken for dead.
-_SILENT_BEATS, _LOOKS_A_BEAT = 4, 5
+_LOOKS_A_BEAT = 5
 _RELEASE_SECONDS = 5.0
 _FILE = re.compile(r"\.writer\.([0-9a-f]{8})\.(claim|beat)")
 # The tokens of the claims that this process holds.
@@ -38,8 +41,8 @@ def _process_table() -> str | None:
     return None
 
 
-@dataclass(frozen=True)
-class ClaimHolder:
+@dataclass
+class ClaimHolder(Record):
     """What a claim's file says."""
 
     host: str
@@ -57,7 +60,7 @@ class ClaimHolder:
         return self.is_visible and not os.path.exists(f"/proc/{self.pid}")
 
 
-class WriterClaim:
+class WriterClaim(Lease):
     """A file that is written once, and a counter beside it that shows the writer to be alive.
 
     Whoever takes the folder over removes the file, which is how a writer that was only frozen finds out. This needs
@@ -65,10 +68,12 @@ class WriterClaim:
     """
 
     def __init__(self, folder: Folder, is_brief: bool) -> None:
-        self._folder, self._token, self.is_lost = folder, "", False
+        super().__init__(Clock(), BEAT_SECONDS)
+        self._folder = folder
+        self._token = ""
         self._own = ClaimHolder(socket.gethostname(), os.getpid(), _process_table(), BEAT_SECONDS, is_brief)
-        self._released = threading.Event()
-        self._beating: StorageTask[None] | None = None
+        self._beats = count()
+        self._is_held = False
 
     def acquire(self) -> None:
         if self.is_lost:
@@ -81,14 +86,15 @@ class WriterClaim:
             for token in earlier:
                 self._await_end_of(token)
             self._token = uuid.uuid4().hex[:8]
-            self._folder.write(_file(self._token, "claim"), json.dumps(asdict(self._own)).encode())
+            self._folder.write(_file(self._token, "claim"), self._own.dump())
             # Of two that come at once, at least one sees the other.
             if self._tokens() <= {self._token, *earlier}:
                 break
             self._remove(self._folder, self._token)
-            pause(random.SystemRandom().uniform(0, BEAT_SECONDS / _LOOKS_A_BEAT))
+            self._clock.sleep(random.SystemRandom().uniform(0, BEAT_SECONDS / _LOOKS_A_BEAT))
         _held.add(self._token)
-        self._beating = StorageTask(self._beat_until_released)
+        self._is_held = True
+        self._start_heartbeat()
         for token in earlier:
             self._remove(self._folder, token)
 
@@ -102,42 +108,51 @@ class WriterClaim:
 
     def release(self) -> None:
         """Never fails. A claim that stays behind only delays the next writer."""
-        self._released.set()
-        if self._beating is not None:
+        if self._is_held:
             _held.discard(self._token)
-            self._beating.ended.wait(min(_RELEASE_SECONDS, self._folder.policy.timeout_seconds / 2))
+        self._clock.stop(min(_RELEASE_SECONDS, self._folder.policy.timeout_seconds / 2))
 
-    def _beat_until_released(self) -> None:
-        folder, beats = self._folder.under(RetryPolicy()), count()
-        while not self._released.wait(BEAT_SECONDS):
-            with suppress(OSError):
-                folder.write(_file(self._token, "beat"), b"%d" % next(beats))
-        self._remove(folder, self._token)
+    @override
+    def _renew(self) -> None:
+        with suppress(OSError):
+            self._folder.under(RetryPolicy()).write(_file(self._token, "beat"), b"%d" % next(self._beats))
+
+    @override
+    def _give_up(self) -> None:
+        self._remove(self._folder.under(RetryPolicy()), self._token)
 
     def _await_end_of(self, token: str) -> None:
-        """Return when its writer has left, exited or fallen silent. Raise if it lives and means to stay."""
-        holder, url = self._holder(token), self._folder.url()
+        """Return when that claim's writer has left, exited or fallen silent. Raise if it lives and means to stay."""
+        holder = self._holder(token)
         if holder is None or holder.has_exited or self._is_own(holder):
             return
-        who = f"process {holder.pid} on {holder.host}"
+        url, who = self._folder.url(), f"process {holder.pid} on {holder.host}"
+        silence = MISSED_BEATS * holder.beat_seconds
         if not holder.is_brief:
-            seconds = _SILENT_BEATS * holder.beat_seconds
-            log.warning(f"DiLoCo: {who} has claimed {url}. Watching for up to {seconds:g} s whether it is alive.")
-        deadline = time.monotonic() + self._folder.policy.timeout_seconds
-        beat, silent_looks = self._read(token, "beat"), 0
-        while silent_looks < _SILENT_BEATS * _LOOKS_A_BEAT:
-            pause(holder.beat_seconds / _LOOKS_A_BEAT)
-            asked_at, latest = time.monotonic(), self._read(token, "beat")
-            if self._read(token, "claim") is None:
-                return
-            if latest != beat and (not holder.is_brief or asked_at > deadline):
+            log.warning(f"DiLoCo: {who} has claimed {url}. Watching for up to {silence:g} s whether it is alive.")
+        deadline = self._clock.now() + self._folder.policy.timeout_seconds
+        read_seconds: list[float] = []
+
+        def read_heartbeat(_: object = None) -> dict[str, bytes | None]:
+            started = self._clock.now()
+            heartbeat = self._read(token, "beat") or b""
+            has_left = self._read(token, "claim") is None
+            read_seconds.append(self._clock.now() - started)
+            return {token: None if has_left else heartbeat}
+
+        while (seen := read_heartbeat())[token] is not None:
+            is_alive = living_holders(self._clock, seen, read_heartbeat, silence, holder.beat_seconds / _LOOKS_A_BEAT)
+            has_time = self._clock.now() < deadline
+            if is_alive and not (holder.is_brief and has_time):
                 raise FileExistsError(
                     f"Another job is writing checkpoints to {url}: {who}. Two would delete each other's files. "
                     "Give each job its own folder, or stop the other one first."
                 )
-            # Storage that was slow to answer may have held the beats up too.
-            was_slow = time.monotonic() - asked_at > holder.beat_seconds and asked_at < deadline
-            beat, silent_looks = latest, 0 if latest != beat or was_slow else silent_looks + 1
+            # Storage that was slow to answer may have held the heartbeats up too.
+            was_slow = max(read_seconds) > holder.beat_seconds
+            if not is_alive and not (was_slow and has_time):
+                return
+            read_seconds.clear()
 
     def _loss(self) -> OSError:
         return FileNotFoundError(
@@ -150,8 +165,8 @@ class WriterClaim:
 
     def _holder(self, token: str) -> ClaimHolder | None:
         data = self._read(token, "claim")
-        with suppress(ValueError, TypeError):
-            return None if data is None else ClaimHolder(**json.loads(data))
+        with suppress(DamagedError, ValueError):
+            return None if data is None else ClaimHolder.parse(data, self._folder.url(_file(token, "claim")))
         return ClaimHolder("an unknown host", 0, None, BEAT_SECONDS, is_brief=False)
 
     def _tokens(self) -> set[str]:

@@ -11,17 +11,12 @@ import torch
 from torch import Tensor
 
 from lightning_diloco.checkpoint import pickles
-from lightning_diloco.comm.tensors import as_bytes, local, local_offset
+from lightning_diloco.comm.parts import Shard
+from lightning_diloco.comm.tensors import as_bytes
 from lightning_diloco.storage.folder import Chunk, Folder, crc32_checksum
 
 # Small pieces are read in blocks, so that a model of many tensors doesn't take as many requests.
 _BLOCK_BYTES = 4 * 2**20
-ShardBounds = tuple[tuple[int, ...], tuple[int, ...]]
-
-
-def shard_bounds(tensor: Tensor) -> ShardBounds:
-    """The (offset, shape) of this rank's part of a tensor."""
-    return local_offset(tensor), tuple(local(tensor).shape)
 
 
 def rank_file_name(rank: int, suffix: str) -> str:
@@ -38,7 +33,7 @@ class StoredSlice:
     name: str
     dtype: str
     shape: tuple[int, ...]
-    box: ShardBounds
+    box: Shard
     start: int
     count: int
 
@@ -67,7 +62,9 @@ class RankFiles:
             self._values_bytes.append(index["values_bytes"])
             for entry in index["pieces"]:
                 position, (offset, shape) = entry.pop("position"), entry["box"]
-                piece = StoredSlice(**entry | {"shape": tuple(entry["shape"]), "box": (tuple(offset), tuple(shape))})
+                piece = StoredSlice(
+                    **entry | {"shape": tuple(entry["shape"]), "box": Shard(tuple(offset), tuple(shape))}
+                )
                 self._pieces.setdefault((piece.kind, piece.replica, piece.name), []).append((piece, rank, position))
         self._block = lru_cache(maxsize=32)(self._read_block)
         self._assembled = lru_cache(maxsize=4)(self._assemble)
@@ -87,7 +84,7 @@ class RankFiles:
         name = rank_file_name(rank, "bin")
         return pickles.loads(self._side.read(name, 0, self._values_bytes[rank]), self._side.url(name), self._trusted)
 
-    def read(self, kind: str, replica: int | None, name: str, box: ShardBounds, start: int, out: Tensor) -> bool:
+    def read(self, kind: str, replica: int | None, name: str, box: Shard, start: int, out: Tensor) -> bool:
         """Fill the flat tensor `out` from `start` on in `box`. Returns False if no such tensor was stored."""
         key = (kind, replica, name)
         if key not in self._pieces:
@@ -98,7 +95,7 @@ class RankFiles:
             out.copy_(self._assembled(key, box).view(-1)[start : start + len(out)])
         return True
 
-    def _read_within(self, key: tuple[str, int | None, str], box: ShardBounds, start: int, out: Tensor) -> None:
+    def _read_within(self, key: tuple[str, int | None, str], box: Shard, start: int, out: Tensor) -> None:
         filled, stop = start, start + len(out)
         for piece, rank, position in sorted(self._pieces[key], key=lambda found: found[0].start):
             last = min(stop, piece.start + piece.count)
@@ -111,17 +108,16 @@ class RankFiles:
         if filled < stop:
             raise ValueError(f"{self._side.url()} lacks a part of {key[0]} for {key[2]}.")
 
-    def _assemble(self, key: tuple[str, int | None, str], box: ShardBounds) -> Tensor:
+    def _assemble(self, key: tuple[str, int | None, str], box: Shard) -> Tensor:
         """A box that was not stored as such, from the stored ones that overlap it."""
         dtype = getattr(torch, self._pieces[key][0][0].dtype)
-        result, filled = torch.empty(box[1], dtype=dtype), 0
+        result, filled = torch.empty(box.shape, dtype=dtype), 0
         for stored in {piece.box for piece, _, _ in self._pieces[key]}:
-            ranges = [(max(a, b), min(a + n, b + m)) for a, n, b, m in zip(*box, *stored, strict=True)]
-            if all(first < last for first, last in ranges):
-                source = torch.empty(stored[1], dtype=dtype)
+            if common := box.intersection(stored):
+                source = torch.empty(stored.shape, dtype=dtype)
                 self._read_within(key, stored, 0, source.view(-1))
-                result[_within(box, ranges)] = source[_within(stored, ranges)]
-                filled += math.prod(last - first for first, last in ranges)
+                result[common.relative_to(box).slices] = source[common.relative_to(stored).slices]
+                filled += math.prod(common.shape)
         if filled != result.numel():
             raise ValueError(f"{self._side.url()} lacks a part of {key[0]} for {key[2]}.")
         return result
@@ -137,14 +133,10 @@ class RankFiles:
         return self._side.read(rank_file_name(rank, "bin"), block * _BLOCK_BYTES, (block + 1) * _BLOCK_BYTES)
 
 
-def _within(box: ShardBounds, ranges: list[tuple[int, int]]) -> tuple[slice, ...]:
-    return tuple(slice(first - origin, last - origin) for origin, (first, last) in zip(box[0], ranges, strict=True))
-
-
-def read_whole(tensors: Mapping[str, Tensor], name: str, box: ShardBounds, start: int, out: Tensor) -> bool:
+def read_whole(tensors: Mapping[str, Tensor], name: str, box: Shard, start: int, out: Tensor) -> bool:
     """`RankFiles.read` for tensors that were stored unsplit."""
     if tensors.get(name) is None:
         return False
-    part = tensors[name][tuple(slice(origin, origin + size) for origin, size in zip(*box, strict=True))]
+    part = tensors[name][box.slices]
     out.copy_(part.reshape(-1)[start : start + len(out)])
     return True

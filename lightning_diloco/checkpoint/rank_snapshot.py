@@ -6,30 +6,45 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_diloco.algorithm.settings import Settings
 from lightning_diloco.checkpoint import optimizers
-from lightning_diloco.checkpoint.rank_files import StoredSlice, shard_bounds
-from lightning_diloco.checkpoint.stored_weights import describe_shards, is_hyperparameter_key
+from lightning_diloco.checkpoint.rank_files import StoredSlice
+from lightning_diloco.checkpoint.stored_weights import describe_shards
+from lightning_diloco.comm.parts import Shard
 from lightning_diloco.comm.tensors import local_reals
-from lightning_diloco.outer import state
-from lightning_diloco.outer.loop import Loop
-from lightning_diloco.outer.settings import Settings
+from lightning_diloco.engine import state
+from lightning_diloco.engine.loop import Loop
 from lightning_diloco.replica.placement import StateSlice, live_state, persistent_buffers
 from lightning_diloco.replica.replica import Replica
 
-# Entries of Lightning's checkpoint that go into the .ckpt alone, or into pieces.
-_NOT_PER_RANK = ("state_dict", "current_model_state", "optimizer_states")
 
+class SaveContents(NamedTuple):
+    """What a front end hands over to be saved."""
 
-class LiveRun(NamedTuple):
-    """What a save is taken from. There is no `loop` before training starts."""
-
-    replica: Replica
-    optimizers: Sequence[Optimizer]
+    step: int
+    # What goes into the .ckpt, apart from the optimizers' states.
+    main: dict[str, Any]
     settings: Settings
+    # None while no model is set up to train.
+    replica: Replica | None
+    # None before training starts.
     loop: Loop | None
-    # Gives what the driver of the loop needs to continue exactly.
+    optimizers: Sequence[Optimizer]
+    # One for each of `optimizers`, or None in a save of the weights alone.
+    optimizer_states: list[dict[str, Any]] | None
+    # This rank's own values of some entries of `main`. A resume gives them back to it.
+    own_entries: dict[str, Any]
+    # Gives what else the front end needs to continue exactly. It may run the user's code.
     progress: Callable[[], dict[str, Any]]
-    slurm_job: str | None
+    slurm_job: str | None = None
+
+    @property
+    def is_resumable(self) -> bool:
+        return self.optimizer_states is not None and self.loop is not None
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.replica is not None and self.replica.is_sharded
 
 
 class RankSnapshot(NamedTuple):
@@ -39,16 +54,9 @@ class RankSnapshot(NamedTuple):
     slices: list[tuple[StoredSlice, Tensor]]
 
 
-def take_loader_states(checkpoint: dict[str, Any]) -> list[Any]:
-    """Lightning's own record of stateful loaders, which is one batch ahead and skips an epoch at the end of one."""
-    return checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).pop("combined_loader", [])
-
-
-def take_snapshot(run: LiveRun, checkpoint: dict[str, Any], resumable: bool) -> RankSnapshot:
-    """Unless `resumable`, only the weights. Collective."""
-    replica, loop, position = run.replica, run.loop, run.replica.groups.position
-    take_loader_states(checkpoint)
-    progress = run.progress() if resumable else {}
+def take_snapshot(contents: SaveContents, replica: Replica, progress: dict[str, Any]) -> RankSnapshot:
+    """Collective. A save that can't be resumed holds only the weights."""
+    loop, position, resumable = contents.loop, replica.groups.position, contents.is_resumable
     written = progress.pop("written", ())
     values: dict[str, Any] = {}
     shared: list[StateSlice] = []
@@ -62,14 +70,12 @@ def take_snapshot(run: LiveRun, checkpoint: dict[str, Any], resumable: bool) -> 
         ]
         own = [part for part in slices if part.kind in state.PER_REPLICA and resumable]
     if resumable:
-        values["trainer"] = {
-            key: value
-            for key, value in checkpoint.items()
-            if key not in _NOT_PER_RANK and not is_hyperparameter_key(key)
-        }
+        values["trainer"] = contents.own_entries
         values["progress"] = progress
         values["optimizers"] = []
-        for index, (optimizer, saved) in enumerate(zip(run.optimizers, checkpoint["optimizer_states"], strict=True)):
+        for index, (optimizer, saved) in enumerate(
+            zip(contents.optimizers, contents.optimizer_states or (), strict=True)
+        ):
             plain, slices = optimizers.export(optimizer, saved, replica.parameters)
             values["optimizers"].append(plain)
             own += [part._replace(kind=f"inner/{index}/{part.kind}") for part in slices]
@@ -96,6 +102,6 @@ def _as_written(part: StateSlice) -> StateSlice:
 
 def _stored(part: StateSlice, replica: int | None) -> tuple[StoredSlice, Tensor]:
     parameter, dtype = part.source.parameter, str(part.values.dtype).removeprefix("torch.")
-    shape, box = tuple(parameter.shape), shard_bounds(parameter)
+    shape, box = tuple(parameter.shape), Shard.of(parameter)
     piece = StoredSlice(part.kind, replica, part.source.name, dtype, shape, box, part.start, len(part.values))
     return piece, part.values

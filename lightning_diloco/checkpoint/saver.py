@@ -19,7 +19,7 @@ from torch import Tensor
 from lightning_diloco.checkpoint import pickles
 from lightning_diloco.checkpoint.catalog import KEY, SIDES, VERSION, Catalog, SaveManifest
 from lightning_diloco.checkpoint.claim import WriterClaim
-from lightning_diloco.checkpoint.rank_snapshot import LiveRun, RankSnapshot, take_snapshot
+from lightning_diloco.checkpoint.rank_snapshot import RankSnapshot, SaveContents, take_snapshot
 from lightning_diloco.checkpoint.storage_waits import gather_from_storage, on_first_rank
 from lightning_diloco.checkpoint.stored_weights import is_hyperparameter_key
 from lightning_diloco.checkpoint.upload import StagedPart, Staging, Upload
@@ -27,11 +27,12 @@ from lightning_diloco.comm.context import Context
 from lightning_diloco.comm.groups import gather_or_raise, run_or_raise
 from lightning_diloco.comm.tensors import reshard
 from lightning_diloco.comm.world import warn_on_first_rank
-from lightning_diloco.outer.header import Flag
-from lightning_diloco.patching import do_nothing
+from lightning_diloco.engine.meetings import Flag
+from lightning_diloco.patches import do_nothing
+from lightning_diloco.replica.replica import Replica
 from lightning_diloco.storage.folder import Folder, split_url
 from lightning_diloco.storage.retries import RetryPolicy
-from lightning_diloco.storage.tasks import StorageNotice
+from lightning_diloco.tasks import LongWait
 
 # Clean-up holds up the next save, and a pre-empted job's exit, so it doesn't wait out an outage.
 _CLEAN_UP_SECONDS = 30.0
@@ -148,15 +149,7 @@ class Saver:
         finally:
             self._request = None
 
-    def save(
-        self,
-        run: LiveRun,
-        checkpoint: dict[str, Any],
-        url: str,
-        storage_options: dict[str, Any] | None,
-        only_in_main: dict[str, Any] | None = None,
-    ) -> None:
-        """`checkpoint` is a dict as Lightning writes it. `only_in_main` goes into the .ckpt and no rank's part."""
+    def save(self, contents: SaveContents, url: str, storage_options: dict[str, Any] | None) -> None:
         world, request, started = self._world, self._request or SaveRequest([url]), time.monotonic()
         self.wait()
         # A metric that isn't synced gives each rank another file name.
@@ -164,36 +157,35 @@ class Saver:
         request = replace(request, saves=saves, removals=removals)
         folder, name = self.folder(saves[0], storage_options)
         target = self.open(folder)
-        resumable, extras = "optimizer_states" in checkpoint and run.loop is not None, only_in_main or {}
-        if run.replica.is_sharded and not target.is_shared:
+        replica, resumable = contents.replica, contents.is_resumable
+        if contents.is_sharded and not target.is_shared:
             raise ValueError(
                 f"A sharded model must be saved where all ranks see the same files, unlike {folder.url()}."
             )
         with self._writing(folder, request.in_background) as claim:
             self._obsolete = [url for url in self._obsolete if url not in saves]
-            if not run.replica.is_sharded and not (resumable and target.is_shared):
-                self._save_ordinary(run, checkpoint | extras, folder, name, claim, lacks_state=resumable)
+            if replica is None or not (replica.is_sharded or (resumable and target.is_shared)):
+                self._save_ordinary(contents, folder, name, claim)
                 return
-            step, latest = checkpoint["global_step"], self._latest.get(folder.root, self._resumed)
+            step, latest = contents.step, self._latest.get(folder.root, self._resumed)
             manifest = SaveManifest(
                 side=on_first_rank(world, partial(self._new_side, target, claim), f"list {folder.url()}"),
                 step=step,
-                round=run.loop.round if run.loop else 0,
+                round=contents.loop.round if contents.loop else 0,
                 resumable=resumable,
-                topology=asdict(run.replica.groups.topology),
-                settings=run.settings.summary(),
+                topology=asdict(replica.groups.topology),
+                settings=contents.settings.summary(),
                 names=[self.folder(url)[1] for url in saves],
                 previous=None if latest is None else latest.previous if latest.step == step else latest.side,
-                slurm_job=run.slurm_job,
+                slurm_job=contents.slurm_job,
             )
 
             def after_commit() -> None:
                 self.seconds = time.monotonic() - started
                 self._clean_up(target, claim, manifest, request.removals)
 
-            snapshot = self._snapshot(run, checkpoint, resumable)
-            main, is_sharded = checkpoint | extras, run.replica.is_sharded
-            part = run_or_raise(world, partial(self._stage, snapshot, main, manifest, is_sharded))
+            snapshot = self._snapshot(contents, replica)
+            part = run_or_raise(world, partial(self._stage, snapshot, contents.main, manifest, replica.is_sharded))
             self._in_flight = Upload(target.catalog, part, claim.check, after_commit), target, request
             if not request.in_background:
                 self.wait()
@@ -203,11 +195,11 @@ class Saver:
         claim.check()
         return target.catalog.new_side()
 
-    def _snapshot(self, run: LiveRun, checkpoint: dict[str, Any], resumable: bool) -> RankSnapshot:
+    def _snapshot(self, contents: SaveContents, replica: Replica) -> RankSnapshot:
         """The snapshot holds collectives, so the user's code, which may fail on one rank alone, runs before it."""
-        reshard(run.replica.model)
-        progress = run_or_raise(self._world, lambda: run.progress() if resumable else {})
-        return take_snapshot(run._replace(progress=lambda: progress), checkpoint, resumable)
+        reshard(replica.model)
+        progress = run_or_raise(self._world, lambda: contents.progress() if contents.is_resumable else {})
+        return take_snapshot(contents, replica, progress)
 
     def _stage(
         self, snapshot: RankSnapshot, checkpoint: dict[str, Any], manifest: SaveManifest, is_sharded: bool
@@ -229,23 +221,22 @@ class Saver:
         return StagedPart(manifest, rank, pieces, blob, main)
 
     def _main(self, checkpoint: dict[str, Any], manifest: SaveManifest, is_sharded: bool) -> dict[str, Any]:
-        left_out = {"optimizer_states", *["state_dict"] * is_sharded}
-        main = {key: value for key, value in checkpoint.items() if key not in left_out}
+        main = {key: value for key, value in checkpoint.items() if not (is_sharded and key == "state_dict")}
         main = apply_to_collection(main, Tensor, self._staging.copy, allow_frozen=True)
         if "state_dict" in main and hasattr(checkpoint["state_dict"], "_metadata"):
             main["state_dict"]._metadata = checkpoint["state_dict"]._metadata
         return main | {KEY: {"version": VERSION, "side": f"{SIDES}/{manifest.side}"}}
 
-    def _save_ordinary(
-        self, run: LiveRun, checkpoint: dict[str, Any], folder: Folder, name: str, claim: WriterClaim, lacks_state: bool
-    ) -> None:
-        if lacks_state:
+    def _save_ordinary(self, contents: SaveContents, folder: Folder, name: str, claim: WriterClaim) -> None:
+        """Write one file with the first rank's state, and no side folder."""
+        if contents.is_resumable:
             warn_on_first_rank(
                 f"The ranks don't all see {folder.url()}, so checkpoints there lack the outer momentum and each "
                 "rank's state, and a run can't be resumed exactly. Save to a shared file system or to S3."
             )
-        if run.replica.splits_optimizer:
-            checkpoint.pop("optimizer_states", None)
+        checkpoint = contents.main
+        if contents.optimizer_states is not None and not (contents.replica and contents.replica.splits_optimizer):
+            checkpoint = checkpoint | {"optimizer_states": contents.optimizer_states}
 
         def write() -> None:
             claim.check()
@@ -288,7 +279,7 @@ class Saver:
         if self._in_flight is None:
             return Flag.NONE
         task = self._in_flight[0].task
-        return Flag.UPLOADING if not task.ended.is_set() else Flag.UPLOAD_FAILED if task.error else Flag.NONE
+        return Flag.UPLOADING if not task.done() else Flag.UPLOAD_FAILED if task.exception() else Flag.NONE
 
     def wait(self, unless_stalled: bool = False) -> bool:
         """Return True when the save in flight is committed. If it failed anywhere, raise everywhere.
@@ -297,7 +288,7 @@ class Saver:
         """
         if self._in_flight is None:
             return True
-        (upload, target, request), notice = self._in_flight, StorageNotice()
+        (upload, target, request), long_wait = self._in_flight, LongWait()
         try:
             while True:
                 ranks = gather_or_raise(self._world, upload.status)
@@ -308,10 +299,10 @@ class Saver:
                 if all(rank.is_written for rank in ranks):
                     upload.expect_parts()
                 if self._world.rank == 0:
-                    notice.give_if_due(f"for {request.saves[0]} to be saved.")
+                    long_wait.report_if_due(f"for {request.saves[0]} to be saved.")
         except (OSError, KeyboardInterrupt) as error:
             self._in_flight = None
-            upload.task.cancelled.set()
+            upload.task.abandon()
             if isinstance(error, KeyboardInterrupt):
                 raise
             raise type(error)(f"Saving {request.saves[0]} failed. Earlier checkpoints are intact. {error}") from error

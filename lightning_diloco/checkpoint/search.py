@@ -6,19 +6,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from lightning_diloco.checkpoint import legacy, pickles
-from lightning_diloco.checkpoint.catalog import (
-    KEY,
-    MAIN,
-    UNREADABLE,
-    Catalog,
-    DamagedError,
-    SaveManifest,
-    check_version,
-)
+from lightning_diloco.checkpoint import pickles, script_runs
+from lightning_diloco.checkpoint.catalog import KEY, MAIN, UNREADABLE, VERSION, Catalog, SaveManifest
 from lightning_diloco.checkpoint.storage_waits import gather_from_storage, on_first_rank
 from lightning_diloco.comm.context import Context
 from lightning_diloco.storage.folder import Folder
+from lightning_diloco.storage.records import DamagedError, check_version
 
 
 @dataclass
@@ -53,14 +46,14 @@ def _in_folder(folder: Folder) -> list[Candidate]:
     if ordinary := [name for name, side in pointers.items() if side in (None, UNREADABLE)]:
         newest = max(ordinary, key=lambda name: (name.startswith("last"), folder.modified(name)))
         return [Candidate(folder, newest)]
-    return [Candidate(nodes)] if (nodes := legacy.find(folder)) else []
+    return [Candidate(nodes)] if (nodes := script_runs.find(folder)) else []
 
 
 def starting_at(folder: Folder, name: str) -> list[Candidate]:
     """The checkpoint at a path, followed by the save before it."""
-    if name == legacy.FILE and (nodes := legacy.find_above(folder)):
+    if name == script_runs.FILE and (nodes := script_runs.find_above(folder)):
         return [Candidate(nodes)]
-    if not name.endswith(".ckpt") and (nodes := legacy.find(folder.child(name))):
+    if not name.endswith(".ckpt") and (nodes := script_runs.find(folder.child(name))):
         return [Candidate(nodes)]
     catalog = Catalog(folder)
     return _saves(catalog, {name: catalog.pointer(name)}) or [Candidate(folder, name)]
@@ -134,5 +127,5 @@ def is_altered(candidate: Candidate) -> bool:
     if side != UNREADABLE:
         with suppress(ValueError, KeyError, TypeError):
             version = pickles.loads(folder.read(name), candidate.url)[KEY]["version"]
-    check_version(version, candidate.url)
+    check_version(version, candidate.url, VERSION)
     return True

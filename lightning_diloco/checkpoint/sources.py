@@ -8,36 +8,41 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_diloco.checkpoint import legacy, optimizers
+from lightning_diloco.algorithm.settings import Settings
+from lightning_diloco.checkpoint import optimizers, script_runs
 from lightning_diloco.checkpoint.catalog import KEY, MAIN, Catalog, SaveManifest
-from lightning_diloco.checkpoint.rank_files import RankFiles, read_whole, shard_bounds
-from lightning_diloco.checkpoint.rank_snapshot import take_loader_states
+from lightning_diloco.checkpoint.rank_files import RankFiles, read_whole
 from lightning_diloco.checkpoint.search import Candidate
 from lightning_diloco.checkpoint.stored_weights import StoredWeights, read_main
 from lightning_diloco.comm.context import Context
 from lightning_diloco.comm.groups import Groups
+from lightning_diloco.comm.parts import Shard
 from lightning_diloco.comm.tensors import local, parameters_of
 from lightning_diloco.comm.topology import Position, Topology
 from lightning_diloco.comm.world import warn_on_first_rank
-from lightning_diloco.names import Spelling, listed
-from lightning_diloco.outer import state
-from lightning_diloco.outer.loop import Loop
-from lightning_diloco.outer.settings import Settings
+from lightning_diloco.engine import state
+from lightning_diloco.engine.loop import Loop
+from lightning_diloco.migrations import upgrade_outer_state
+from lightning_diloco.names import NameMatcher, listed
 from lightning_diloco.replica.agreement import differences
 from lightning_diloco.replica.layout import Layout
 from lightning_diloco.replica.placement import LocalParameter, live_state
 from lightning_diloco.replica.replica import Replica
 
 
-class Destination(NamedTuple):
+class ResumeTarget(NamedTuple):
     """What is known of the run when its checkpoint is opened, before the model is cut."""
 
-    model: nn.Module
     layout: Layout
     groups: Groups
     settings: Settings
     # Otherwise only the weights are wanted.
     will_train: bool
+
+
+def take_loader_states(checkpoint: dict[str, Any]) -> list[Any]:
+    """Remove Lightning's own record of stateful loaders. It is a batch ahead, and skips an epoch at the end of one."""
+    return checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).pop("combined_loader", [])
 
 
 class CheckpointSource:
@@ -47,10 +52,10 @@ class CheckpointSource:
     # Steps that were made, but that the counters and schedulers in `checkpoint` know nothing of.
     uncounted_steps = 0
 
-    def __init__(self, to: Destination, url: str, checkpoint: dict[str, Any]) -> None:
+    def __init__(self, to: ResumeTarget, url: str, checkpoint: dict[str, Any]) -> None:
         self.url, self.checkpoint, self.fitting = url, checkpoint, to.will_train
         self.loader_states = take_loader_states(checkpoint)
-        # What `LiveRun.progress` gave, as far as it is known.
+        # What `SaveContents.progress` gave, as far as it is known.
         self.progress: dict[str, Any] = {}
         self.losses: list[str] = []
 
@@ -64,7 +69,7 @@ class CheckpointSource:
         own = {key: tuple(v.shape) if isinstance(v, Tensor) else None for key, v in live_state(replica.model).items()}
         here = {key: shape for stage in replica.groups.pipeline.gather_objects(own) for key, shape in stage.items()}
         stored = self.stored_weights()
-        stored.spell_like(Spelling(here))
+        stored.rename_like(NameMatcher(here))
         if missing := here.keys() - stored.keys:
             self.losses.append(f"values of {listed(missing)}, which it doesn't hold")
         if unused := set(stored.keys) - here.keys():
@@ -105,7 +110,7 @@ class CheckpointSource:
             values,
             replica.parameters,
             lambda item: {key: named[item.name].dtype for key, named in tensors.items() if item.name in named},
-            lambda key, item, start, out: read_whole(tensors[key], item.name, shard_bounds(item.parameter), start, out),
+            lambda key, item, start, out: read_whole(tensors[key], item.name, Shard.of(item.parameter), start, out),
         )
 
     def load_requires_grad(self, replica: Replica) -> None:
@@ -118,7 +123,7 @@ class CheckpointSource:
             local(item.parameter.grad).copy_(gradient)
 
     def _of_parameters(self, kind: str, replica: Replica) -> list[tuple[LocalParameter, Any]]:
-        named = Spelling(item.name for item in replica.parameters).keys_of(self.progress.get(kind, {}))
+        named = NameMatcher(item.name for item in replica.parameters).rename_keys(self.progress.get(kind, {}))
         return [(item, named[item.name]) for item in replica.parameters if item.name in named]
 
     def load_outer_state(self, loop: Loop) -> None:
@@ -133,11 +138,11 @@ class CheckpointSource:
 class ScriptSource(CheckpointSource):
     """The run of a hand-written DiLoCo script."""
 
-    def __init__(self, to: Destination, found: Candidate, trusted: bool) -> None:
+    def __init__(self, to: ResumeTarget, found: Candidate, trusted: bool, model: nn.Module) -> None:
         replica = to.layout.replica_of(to.groups.rank, to.groups.topology)[0]
-        self._run = legacy.load(found.folder, replica, to.settings.sync_every, trusted)
+        self._run = script_runs.load(found.folder, replica, to.settings.sync_every, trusted)
         self.uncounted_steps = self._run.steps
-        self._run.rename_for(to.model.state_dict())
+        self._run.rename_for(model.state_dict())
         checkpoint = {
             "pytorch-lightning_version": version("lightning"),
             "state_dict": self._run.weights,
@@ -155,23 +160,23 @@ class ScriptSource(CheckpointSource):
             state.adopt_momentum(
                 loop,
                 self._run.steps,
-                lambda _, item, start, out: read_whole(velocity, item.name, shard_bounds(item.parameter), start, out),
+                lambda _, item, start, out: read_whole(velocity, item.name, Shard.of(item.parameter), start, out),
             )
 
 
 class SaveSource(CheckpointSource):
     """One of this package's saves, from any layout."""
 
-    def __init__(self, to: Destination, found: Candidate, trusted: bool) -> None:
+    def __init__(self, to: ResumeTarget, found: Candidate, trusted: bool) -> None:
         assert found.manifest is not None
         self.manifest, side = found.manifest, Catalog(found.folder).side(found.manifest.side)
         super().__init__(to, found.url, {"state_dict": {}} | read_main(side, MAIN, trusted, self.manifest))
         self._parts = RankFiles(side, self.manifest.topology["world_size"], trusted)
-        self._stored_name = Spelling(name for kind in self._parts.kinds() for name in self._parts.shapes(kind))
+        self._stored_name = NameMatcher(name for kind in self._parts.kinds() for name in self._parts.shapes(kind))
         if self.fitting and self.manifest.resumable:
             self._read_values(to, Topology(**self.manifest.topology))
 
-    def _read_values(self, to: Destination, then: Topology) -> None:
+    def _read_values(self, to: ResumeTarget, then: Topology) -> None:
         now, position = to.groups.topology, to.groups.position
         replicas = to.layout.replica_of(to.groups.rank, now)[1]
         self._replica = position.replica % then.replicas
@@ -182,7 +187,7 @@ class SaveSource(CheckpointSource):
         nearest = Position(replica, min(position.stage, then.stages - 1), data, position.tensor % then.tensor_size)
         own = self._parts.values(then.rank(nearest))
         self.checkpoint |= own["trainer"] | {"optimizer_states": own["optimizers"]}
-        self.progress, self._outer = own["progress"], own["outer"]
+        self.progress, self._outer = own["progress"], upgrade_outer_state(own["outer"])
         replica_ranks = range(self._replica * then.ranks_per_replica, (self._replica + 1) * then.ranks_per_replica)
         if then != now or any(optimizer["is_split"] for optimizer in own["optimizers"]):
             by_name = self._outer["by_name"]
@@ -221,7 +226,7 @@ class SaveSource(CheckpointSource):
         stored = self._parts.describe(kind, replica, name)
         if stored is not None and stored.shape != tuple(item.parameter.shape):
             raise self._another_model(f"{item.name} has shape {stored.shape} there and {item.parameter.shape} here.")
-        return self._parts.read(kind, replica, name, shard_bounds(item.parameter), start, out)
+        return self._parts.read(kind, replica, name, Shard.of(item.parameter), start, out)
 
     def _load_optimizer(self, replica: Replica, index: int, optimizer: Optimizer, saved: dict[str, Any]) -> None:
         prefix = f"inner/{index}/"
@@ -231,7 +236,7 @@ class SaveSource(CheckpointSource):
             pieces = (self._parts.describe(kind, self._replica, self._stored_name(item.name)) for kind in kinds)
             return {piece.kind.removeprefix(prefix): getattr(torch, piece.dtype) for piece in pieces if piece}
 
-        by_name = Spelling(item.name for item in replica.parameters).keys_of(saved["by_name"])
+        by_name = NameMatcher(item.name for item in replica.parameters).rename_keys(saved["by_name"])
         stepped = set(parameters_of(optimizer))
         idle = (item for item in replica.parameters if item.parameter not in stepped)
         if lost := [item.name for item in idle if item.name in by_name or stored(item)]:
@@ -249,9 +254,9 @@ class SaveSource(CheckpointSource):
         self.losses += state.restore(loop, self._outer, self._read, keys, samples)
 
 
-def open_source(to: Destination, found: Candidate, trusted: bool) -> CheckpointSource:
+def open_source(to: ResumeTarget, found: Candidate, trusted: bool, model: nn.Module) -> CheckpointSource:
     """For a Trainer."""
-    source = _source_of(to, found, trusted)
+    source = _source_of(to, found, trusted, model)
     if "pytorch-lightning_version" not in source.checkpoint:
         raise ValueError(
             f"{found.url} was not saved by a Trainer. If Fabric saved it, resume it with `fabric.load`. To start from "
@@ -260,11 +265,11 @@ def open_source(to: Destination, found: Candidate, trusted: bool) -> CheckpointS
     return source
 
 
-def _source_of(to: Destination, found: Candidate, trusted: bool) -> CheckpointSource:
+def _source_of(to: ResumeTarget, found: Candidate, trusted: bool, model: nn.Module) -> CheckpointSource:
     if found.manifest is not None:
         return SaveSource(to, found, trusted)
     if found.name is None:
-        return ScriptSource(to, found, trusted)
+        return ScriptSource(to, found, trusted, model)
     checkpoint = read_main(found.folder, found.name, trusted)
     if KEY in checkpoint and "state_dict" not in checkpoint:
         raise ValueError(f"{found.url} holds a sharded model, and no longer names the side folder with its weights.")

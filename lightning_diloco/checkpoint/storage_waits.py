@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from lightning_diloco.comm.context import Context
 from lightning_diloco.comm.groups import gather_or_raise
-from lightning_diloco.storage.tasks import StorageNotice, StorageTask
+from lightning_diloco.tasks import LongWait, Task
 
 T = TypeVar("T")
 
@@ -15,16 +15,16 @@ POLL_SECONDS = 0.5
 
 def gather_from_storage(world: Context, action: Callable[[], T], purpose: str) -> list[T]:
     """`gather_or_raise` for an action that uses storage and holds no collective. `purpose` starts with a verb."""
-    task, notice = StorageTask(action), StorageNotice()
+    task, wait = Task(action), LongWait()
     try:
         while True:
-            results = gather_or_raise(world, lambda: [task.result()] if task.ended.wait(POLL_SECONDS) else [])
+            results = gather_or_raise(world, lambda: [task.result()] if task.join(POLL_SECONDS) else [])
             if all(results):
                 return [result for (result,) in results]
             if world.rank == 0:
-                notice.give_if_due(f"for ranks {[rank for rank, done in enumerate(results) if not done]} to {purpose}.")
+                wait.report_if_due(f"for ranks {[rank for rank, done in enumerate(results) if not done]} to {purpose}.")
     finally:
-        task.cancelled.set()
+        task.abandon()
 
 
 def on_first_rank(world: Context, action: Callable[[], T], purpose: str) -> T:

@@ -8,13 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from lightning_diloco.checkpoint import pickles
-from lightning_diloco.checkpoint.catalog import KEY, Catalog, DamagedError, SaveManifest, check_version
-from lightning_diloco.checkpoint.rank_files import RankFiles, ShardBounds, read_whole, shard_bounds
+from lightning_diloco.checkpoint.catalog import KEY, VERSION, Catalog, SaveManifest
+from lightning_diloco.checkpoint.rank_files import RankFiles, read_whole
+from lightning_diloco.comm.parts import Shard
 from lightning_diloco.comm.tensors import flat_views, local_reals
 from lightning_diloco.comm.topology import Topology
-from lightning_diloco.names import Spelling
+from lightning_diloco.names import NameMatcher
 from lightning_diloco.replica.placement import LocalParameter, live_state
 from lightning_diloco.storage.folder import Folder, split_url
+from lightning_diloco.storage.records import DamagedError, check_version
 
 
 def describe_shards(
@@ -45,9 +47,9 @@ class StoredWeights:
             self._whole = {key: value for key, (name, value) in entries.items() if not name}
             self.keys = list(entries)
 
-    def spell_like(self, spelling: Spelling) -> None:
-        self._whole, self._sharded = spelling.keys_of(self._whole), spelling.keys_of(self._sharded)
-        self.keys = list(map(spelling, self.keys))
+    def rename_like(self, matcher: NameMatcher) -> None:
+        self._whole, self._sharded = matcher.rename_keys(self._whole), matcher.rename_keys(self._sharded)
+        self.keys = list(map(matcher, self.keys))
 
     def shape(self, key: str) -> tuple[int, ...] | None:
         if key in self._sharded and self._parts is not None:
@@ -63,7 +65,7 @@ class StoredWeights:
             if name not in tensors:
                 shape = self.shape(key) or ()
                 tensors[name] = torch.empty(shape, dtype=getattr(torch, dtype))
-                self._read(key, ((0,) * len(shape), shape), tensors[name].view(-1))
+                self._read(key, Shard.whole(shape), tensors[name].view(-1))
         return {key: tensors[self._sharded[key][0]] if key in self._sharded else self._whole[key] for key in self.keys}
 
     def load_shards(self, model: nn.Module) -> None:
@@ -72,11 +74,11 @@ class StoredWeights:
         for key, value in own.items():
             if isinstance(value, Tensor):
                 with flat_views([value]) as (view,):
-                    self._read(key, shard_bounds(value), view)
+                    self._read(key, Shard.of(value), view)
         if extra_state := {key: self._whole[key] for key, value in own.items() if not isinstance(value, Tensor)}:
             model.load_state_dict(extra_state, strict=False)
 
-    def _read(self, key: str, box: ShardBounds, out: Tensor) -> None:
+    def _read(self, key: str, box: Shard, out: Tensor) -> None:
         if key in self._sharded and self._parts is not None:
             self._parts.read("global", None, self._sharded[key][0], box, 0, local_reals(out).view(-1))
         else:
@@ -100,7 +102,7 @@ def read_main(folder: Folder, name: str, trusted: bool = False, manifest: SaveMa
         # torch.load doesn't check the archive's own checksums.
         if not pickles.is_intact(data):
             raise DamagedError(f"{url} does not match its checksum.")
-        check_version(checkpoint[KEY]["version"], url)
+        check_version(checkpoint[KEY]["version"], url, VERSION)
     return {key: value for key, value in checkpoint.items() if not (ignored and is_hyperparameter_key(key))}
 
 

@@ -15,7 +15,7 @@ from lightning_diloco.checkpoint.catalog import MAIN, Catalog, SaveManifest
 from lightning_diloco.checkpoint.rank_files import StoredSlice, write_rank_files
 from lightning_diloco.checkpoint.storage_waits import POLL_SECONDS
 from lightning_diloco.storage.folder import Chunk, crc32_checksum
-from lightning_diloco.storage.tasks import StorageNotice, StorageTask, pause
+from lightning_diloco.tasks import LongWait, Task, pause
 
 # After an error, how long a save still waits for the parts of ranks that may be dead.
 _GRACE_SECONDS = 10
@@ -79,13 +79,13 @@ class Upload:
         self._written = threading.Event()
         # There is none while other ranks may still be uploading: each has its own `timeout`.
         self._parts_deadline = math.inf
-        self.task = StorageTask(partial(self._run, part))
+        self.task = Task(partial(self._run, part))
 
     def status(self) -> UploadStatus:
         """Waits a moment for the end. Raises what the upload failed with."""
-        if has_ended := self.task.ended.wait(POLL_SECONDS):
+        if has_ended := self.task.join(POLL_SECONDS):
             self.task.result()
-        return UploadStatus(self._written.is_set(), has_ended, self.task.stalled.is_set())
+        return UploadStatus(self._written.is_set(), has_ended, self.task.is_stalled)
 
     def expect_parts(self, seconds: float = math.inf) -> None:
         """From now on, missing parts are awaited for at most `seconds` and `timeout`."""
@@ -94,17 +94,17 @@ class Upload:
 
     def finish_alone(self, is_urgent: bool) -> BaseException | None:
         """Wait for the end without talking to other ranks, or if `is_urgent` for a short while. Returns the error."""
-        notice, deadline = StorageNotice(), time.monotonic() + (_GRACE_SECONDS if is_urgent else math.inf)
+        wait, deadline = LongWait(), time.monotonic() + (_GRACE_SECONDS if is_urgent else math.inf)
         try:
-            while not self.task.ended.wait(0.1):
-                if time.monotonic() > deadline or (is_urgent and self.task.stalled.is_set()):
+            while not self.task.join(0.1):
+                if time.monotonic() > deadline or (is_urgent and self.task.is_stalled):
                     return TimeoutError("It was interrupted.")
                 if self._written.is_set():
                     self.expect_parts(_GRACE_SECONDS)
-                notice.give_if_due(f"for the save in flight to {self.catalog.folder.url()}, before it exits.")
-            return self.task.error
+                wait.report_if_due(f"for the save in flight to {self.catalog.folder.url()}, before it exits.")
+            return self.task.exception()
         finally:
-            self.task.cancelled.set()
+            self.task.abandon()
 
     def _run(self, part: StagedPart) -> None:
         side = self.catalog.side(self.manifest.side)
@@ -120,9 +120,9 @@ class Upload:
             self._after_commit()
 
     def _await_parts(self) -> None:
-        url, notice, seconds = self.catalog.side(self.manifest.side).url(), StorageNotice(), 0.005
+        url, wait, seconds = self.catalog.side(self.manifest.side).url(), LongWait(), 0.005
         while not self.catalog.confirmed_parts(self.manifest):
             if time.monotonic() > self._parts_deadline:
                 raise TimeoutError(f"Not every rank's part arrived in {url}. See the other ranks' logs.")
-            notice.give_if_due(f"for the other ranks' parts in {url}.")
+            wait.report_if_due(f"for the other ranks' parts in {url}.")
             pause(seconds := min(1.5 * seconds, 1))

@@ -1,6 +1,7 @@
 """Bucketed collectives over a set of ranks."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from typing import Any, Literal, TypeVar
@@ -9,8 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from lightning_diloco.comm import sockets
 from lightning_diloco.comm.buckets import check_cap, plan_buckets
-from lightning_diloco.comm.peer_waits import Peers, name_ranks
+from lightning_diloco.comm.peer_waits import PeerWaiter, name_ranks
 from lightning_diloco.comm.work import Work
 from lightning_diloco.comm.world import backend_for, world
 
@@ -50,13 +52,33 @@ class Context:
         self.size = len(self.ranks)
         self.rank = self.ranks.index(own_rank) if own_rank in self.ranks else -1
         self.bucket_mb = bucket_mb
-        backend = backend_for(cuda_backend)
-        self.carries_cuda = backend != "gloo"
-        self.peers = Peers(own_rank, name_ranks([rank for rank in self.ranks if rank != own_rank]), timeout)
+        self._backend = backend_for(cuda_backend)
+        self.carries_cuda = self._backend != "gloo"
+        self.peers = PeerWaiter(own_rank, name_ranks([rank for rank in self.ranks if rank != own_rank]), timeout)
         self.group: Any = None
+        self.sockets: sockets.Sockets = {}
+        self.open()
+
+    def open(self) -> None:
+        """Build the process group, as the constructor does. Every rank of the world must call it."""
         if dist.is_initialized():
-            build = partial(dist.new_group, list(self.ranks), timeout, backend)
-            self.group = self.peers.connect(build) if self.rank >= 0 and self.size > 1 else build()
+            build = partial(dist.new_group, list(self.ranks), self.peers.timeout, self._backend)
+            self.sockets = {}
+            self.group = self.peers.connect(build, self.sockets) if self.rank >= 0 and self.size > 1 else build()
+
+    def close(self, *, has_failed: bool = False, keeps_group: bool = False) -> None:
+        """Free the process group with its threads and connections. With `keeps_group`, only let go of it.
+
+        After a failure, NCCL's operations are aborted, because waiting for them could take forever.
+        """
+        group, self.group = self.group, None
+        if group is None or self.rank < 0 or keeps_group:
+            return
+        sockets.close(self.sockets)
+        if has_failed and self.carries_cuda:
+            group.abort()
+        with suppress(ValueError):  # it was destroyed together with the default group
+            dist.destroy_process_group(group)
 
     def all_reduce(self, tensors: Tensors, op: Reduction = "sum", *, bucket_mb: float | None = None) -> Work:
         """Replace each tensor by its reduction over the ranks."""
@@ -111,14 +133,14 @@ class Context:
     def gather_objects(self, value: T) -> list[T]:
         """Every rank's picklable `value`, in rank order. Blocks."""
         values = [value] * self.size
-        if self._has_company():
+        if self._has_peers():
             self.peers.wait("an all-gather", partial(dist.all_gather_object, values, value, self.group))
         return values
 
     def broadcast_object(self, value: T, src: int = 0) -> T:
         """Rank `src`'s picklable `value`. Blocks."""
         box = [value]
-        if self._has_company():
+        if self._has_peers():
             send = partial(dist.broadcast_object_list, box, self.ranks[src], self.group, device=torch.device("cpu"))
             self.peers.wait("a broadcast", send)
         return box[0]
@@ -150,9 +172,11 @@ class Context:
             return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
         return tensor
 
-    def _has_company(self) -> bool:
+    def _has_peers(self) -> bool:
         if self.rank < 0:
             raise RuntimeError(f"Rank {world()[0]} is not in this context. Call it only on ranks {self.ranks}.")
+        if self.size > 1 and self.group is None:
+            raise RuntimeError("This process group was closed when its run ended. Use it before that.")
         return self.size > 1
 
     def _plan(self, tensors: list[Tensor], bucket_mb: float | None) -> list[list[int]]:
@@ -168,7 +192,7 @@ class Context:
                 _copy_columns(flat.view(1, -1), parts)
 
         tensors, work = _as_list(given), Work(waiter=partial(self.peers.wait, name))
-        for bucket in self._plan(tensors, bucket_mb) if self._has_company() else ():
+        for bucket in self._plan(tensors, bucket_mb) if self._has_peers() else ():
             parts = [tensors[index] for index in bucket]
             flat = self.for_wire(_join_columns(parts, rows=1).view(-1))
             work.add(start(flat), partial(unpack, flat, parts))
@@ -204,7 +228,7 @@ class Context:
         for bucket in self._plan(inputs if input_rows > 1 else outputs, bucket_mb):
             rows = _join_columns([inputs[index] for index in bucket], input_rows)
             parts = [outputs[index] for index in bucket]
-            if not self._has_company():
+            if not self._has_peers():
                 unpack(rows, parts)
                 continue
             sent = self.for_wire(rows).expand(self.size, -1).contiguous()

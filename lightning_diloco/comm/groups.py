@@ -1,27 +1,38 @@
 """The process groups of a topology."""
 
+import gc
 import itertools
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import TypeVar, cast
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
+from lightning_diloco.comm import peer_watchdog
 from lightning_diloco.comm.connections import Connections
 from lightning_diloco.comm.context import DEFAULT_TIMEOUT, Context
-from lightning_diloco.comm.failures import PeerError
-from lightning_diloco.comm.leftovers import destroy_unused, internal
+from lightning_diloco.comm.peer_waits import PeerError
 from lightning_diloco.comm.topology import Axis, Topology
 from lightning_diloco.comm.world import world
 
 T = TypeVar("T")
 
+
 MESH_AXES: dict[str, Axis] = {"data_parallel": "data", "tensor_parallel": "tensor"}
 
 
+# Each `Groups` that may be dropped without `close`, with all its contexts and that of its replica.
+_unclosed: list[tuple["weakref.ref[Groups]", list[Context], Context]] = []
+
+
 class Groups:
-    """This rank's contexts. Building it, and each new call to `along`, is collective over the world."""
+    """This rank's contexts. Building it, and each new call to `along`, is collective over the world.
+
+    `agree` is called with a context of all ranks before any other is built, and raises if their layouts differ.
+    """
 
     def __init__(
         self,
@@ -30,15 +41,37 @@ class Groups:
         timeout: timedelta = DEFAULT_TIMEOUT,
         inner_backend: str = "nccl",
         outer_backend: str = "gloo",
+        agree: Callable[[Context], None],
     ) -> None:
-        self.topology, self.timeout = topology, timeout
+        self.topology = topology
+        self.timeout = timeout
         self.rank = world()[0]
         self.position = topology.position(self.rank)
-        self._inner_backend, self._outer_backend = inner_backend, outer_backend
+        self.is_open = True
+        self._inner_backend = inner_backend
+        self._outer_backend = outer_backend
         self._built: dict[tuple[object, ...], Context] = {}
+        # In the order in which they were built. Those of other ranks are here too, because `open` must build all.
+        self._contexts: list[Context] = []
+        try:
+            self._build_contexts(agree)
+        except BaseException:
+            self.close(has_failed=True)
+            raise
+        _close_dropped()
+        _unclosed.append((weakref.ref(self), self._contexts, self.replica))
+
+    def _build_contexts(self, agree: Callable[[Context], None]) -> None:
+        topology = self.topology
+        # `headers`, `replica_link` and `link` are for syncs alone, which may run beside the training thread.
+        self.headers = self._build([tuple(range(world()[1]))], "gloo")
+        agree(self.headers)
+        self.replica_link = self._build(topology.partition(["stage", "data", "tensor"]), "gloo")
+        self.link = self._build(topology.partition(["replica"]), self._outer_backend)
+        self._links = [self.link]
+        self._generations = itertools.count()
 
         self.world = self.along("replica", "stage", "data", "tensor")
-        destroy_unused()
         self.replica = self.along("stage", "data", "tensor")
         self.data = self.along("data")
         self.tensor = self.along("tensor")
@@ -47,17 +80,40 @@ class Groups:
         self.peers = self.along("replica")
         # One rank for each shard of the data, over all replicas.
         self.all_data = self.along("replica", "data")
-        # Kept apart, because a background exchange uses them while the training thread uses the rest.
-        self.headers = internal(Context(timeout=timeout, cuda_backend="gloo"))
-        self.replica_link = internal(self._build(topology.partition(["stage", "data", "tensor"]), "gloo"))
-        self.link = internal(self._build(topology.partition(["replica"]), outer_backend))
-        self._links, self._generations = [self.link], itertools.count()
+
+    def close(self, *, has_failed: bool = False, keep: Collection[object] = ()) -> None:
+        """Free all process groups but those in `keep`, which the model goes on using. Not collective."""
+        self.is_open = False
+        for context in self._contexts:
+            context.close(has_failed=has_failed, keeps_group=context.group in keep)
+        peer_watchdog.stop()
+
+    def open(self) -> None:
+        """Connect again after `close`. The contexts stay the same objects. Collective over the world."""
+        if not self.is_open:
+            self.is_open = True
+            for context in self._contexts:
+                context.open()
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        """For a collective after the run has ended, such as a last save."""
+        if self.is_open:
+            yield
+            return
+        has_failed = True
+        try:
+            self.open()
+            yield
+            has_failed = False
+        finally:
+            self.close(has_failed=has_failed)
 
     def connections(self, count: int) -> Connections:
         """To the ranks of `link`. Collective over the world. NCCL opens as many as it sees fit."""
         count = count if self.link.size > 1 and not self.link.carries_cuda else 1
         while len(self._links) < count:
-            self._links.append(internal(self._build(self.topology.partition(["replica"]), "gloo")))
+            self._links.append(self._build(self.topology.partition(["replica"]), "gloo"))
         return Connections(self._links[:count], next(self._generations))
 
     def along(self, *axes: Axis, stages: Sequence[int] | None = None) -> Context:
@@ -78,8 +134,25 @@ class Groups:
         return DeviceMesh.from_group(groups, device_type, grid, mesh_dim_names=tuple(MESH_AXES))
 
     def _build(self, sets: list[tuple[int, ...]], cuda_backend: str) -> Context:
-        contexts = [Context(ranks, timeout=self.timeout, cuda_backend=cuda_backend) for ranks in sets]
-        return max(contexts, key=lambda context: context.rank)
+        """Build a context for each set, and return this rank's, if it has one."""
+        for ranks in sets:
+            self._contexts.append(Context(ranks, timeout=self.timeout, cuda_backend=cuda_backend))
+        return max(self._contexts[-len(sets) :], key=lambda context: context.rank)
+
+
+def _close_dropped() -> None:
+    """A manual loop can step on after `finish`, so its groups are freed only once it is gone and another run begins.
+
+    Its user may still hold the replica's context. NCCL's groups stay too, because ending them is collective.
+    """
+    if any(replica.group is not None for _, _, replica in _unclosed):
+        gc.collect()  # a loop is full of reference cycles
+    dropped = [entry for entry in _unclosed if entry[0]() is None]
+    _unclosed[:] = [entry for entry in _unclosed if entry[0]() is not None]
+    for _, contexts, replica in dropped:
+        for context in contexts:
+            if context is not replica and not context.carries_cuda:
+                context.close()
 
 
 def gather_or_raise(context: Context, action: Callable[[], T]) -> list[T]:

@@ -1,11 +1,10 @@
 """Every wait for other ranks goes through here, to be watched and to have its failure explained."""
 
-import threading
+import re
+import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent import futures
-from concurrent.futures import Future
 from contextlib import contextmanager
-from contextvars import ContextVar, copy_context
+from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import TypeVar
@@ -13,16 +12,16 @@ from typing import TypeVar
 import torch
 
 from lightning_diloco.comm import sockets
-from lightning_diloco.comm.failures import PeerError, explain_failure, explain_no_connection
 from lightning_diloco.comm.peer_watchdog import watch
+from lightning_diloco.tasks import Task, is_in_task
 
 T = TypeVar("T")
+
 
 # torch's own errors say how many ranks came, so they get this long past `timeout`.
 _SLACK_SECONDS = 2.0
 
 _when: ContextVar[str] = ContextVar("when", default="")
-_is_in_thread: ContextVar[bool] = ContextVar("is_in_thread", default=False)
 
 
 @contextmanager
@@ -41,7 +40,7 @@ def name_ranks(ranks: Sequence[int]) -> str:
 
 
 @dataclass(frozen=True)
-class Peers:
+class PeerWaiter:
     """Those for whom `rank` waits, by the name that messages give them."""
 
     rank: int
@@ -60,42 +59,82 @@ class Peers:
                 raise
             raise PeerError(f"{message} Cause: {error}") from error
 
-    def connect(self, action: Callable[[], T]) -> T:
-        """Call `action`, which connects to them. In a thread: torch's retries heed neither Ctrl-C nor `timeout`."""
+    def connect(self, action: Callable[[], T], made: sockets.Sockets) -> T:
+        """Call `action`, which connects to the peers, and add its sockets to `made`.
+
+        It runs on another thread, because torch's retries heed neither Ctrl-C nor `timeout`.
+        """
         device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
 
         def connect() -> T:
             if device is not None:
                 torch.cuda.set_device(device)
-            with sockets.recording():
+            with sockets.recording(made):
                 return action()
 
-        future: Future[T] = Future()
-        start_thread(connect, future, "diloco-connect")
+        task = Task(connect, "diloco-connect")
         what = f"a connection to {self.name}"
-        watched(self.rank, what, lambda: futures.wait([future], self.timeout.total_seconds() + _SLACK_SECONDS))
-        error = future.exception() if future.done() else TimeoutError("No answer came.")
+        watched(self.rank, what, lambda: task.join(self.timeout.total_seconds() + _SLACK_SECONDS))
+        error = task.exception() if task.done() else TimeoutError("No answer came.")
         if isinstance(error, Exception) and (message := explain_no_connection(error, self.rank, what, self.timeout)):
             raise PeerError(f"{message} Cause: {error}") from error
-        return future.result()
+        return task.result()
 
 
 def watched(rank: int, what: str, action: Callable[[], T]) -> T:
-    """Call `action`, in which `rank` waits for `what`."""
-    if _is_in_thread.get():
+    """Call `action`, in which `rank` waits for `what`. A task's waits are reported by whoever waits for the task."""
+    if is_in_task():
         return action()
     return watch(rank, f"{what}, {when}" if (when := _when.get()) else what, action)
 
 
-def start_thread(action: Callable[[], T], future: "Future[T]", name: str) -> None:
-    """Fill `future` from `action`. Its waits go unreported, which is left to whoever waits for `future`."""
+_RESET = re.compile(r"Connection reset by peer|Broken pipe|Software caused connection abort")
+_CLOSED = re.compile(r"Connection closed by peer|Socket (unexpectedly )?closed|likely closed|remote process exited")
+_SILENT = re.compile(r"Timed out waiting|pair closure|Connection timed out|No route to host")
+_UNREACHED = re.compile(r"[Tt]imed out|wait timeout|Connect timeout|No route to host|Connection refused")
+_RESUME = 'To continue from the last checkpoint, start the job again, under a Trainer with `ckpt_path="last"`.'
+# How long after one connection of a dying process the others may end.
+_DYING_SECONDS = 1.0
 
-    def work() -> None:
-        _is_in_thread.set(True)
-        try:
-            future.set_result(action())
-        except BaseException as error:
-            future.set_exception(error)
 
-    # A daemon, or a rank that fails would not exit until the action had timed out.
-    threading.Thread(target=copy_context().run, args=[work], name=name, daemon=True).start()
+class PeerError(RuntimeError):
+    """A peer or the connection to it has failed. Not a TimeoutError, after which callers count on a whole state."""
+
+
+def explain_failure(error: Exception, rank: int, when: str, timeout: timedelta) -> str | None:
+    """What happened in a collective and what to do, or None if `error` is not about a peer."""
+    # A reset is reported to one system call alone. To the next, the connection only looks closed.
+    if _RESET.search(str(error)) or _CLOSED.search(str(error)):
+        if not _other_connections_end():
+            return (
+                f"A connection of rank {rank} was reset {when}, though its peer seems to be alive. Unless another "
+                f"rank's log has an earlier error, suspect a firewall or NAT on the way. {_RESUME}"
+            )
+        cause = "its connections were reset or closed. Either it has exited, or the network dropped them all"
+    elif _SILENT.search(str(error)):
+        cause = f"it did not answer within `timeout` ({timeout}). It is stuck or slow, or the network is down"
+    else:
+        return None
+    return f"Rank {rank} lost a peer {when}: {cause}. Check the other ranks' logs. {_RESUME}"
+
+
+def explain_no_connection(error: Exception, rank: int, what: str, timeout: timedelta) -> str | None:
+    """The same for ranks that are only just connecting."""
+    if _RESET.search(str(error)) or _CLOSED.search(str(error)):
+        return f"A connection was reset or closed while rank {rank} waited for {what}. Check the other ranks' logs."
+    if isinstance(error, TimeoutError) or _UNREACHED.search(str(error)):
+        return (
+            f"Rank {rank} gave up waiting for {what} (`timeout` is {timeout}). Check that all ranks have started, and "
+            "that they reach each other on all ports of the interface that GLOO_SOCKET_IFNAME names."
+        )
+    return None
+
+
+def _other_connections_end() -> bool:
+    """A process that dies resets connections too. But it has several to each peer, and they all end."""
+    deadline = time.monotonic() + _DYING_SECONDS
+    while sockets.count_ended() < 2:
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.05)
+    return True

@@ -1,7 +1,7 @@
-"""Reports waits for peers that last, and ends them on Ctrl-C.
+"""Reports long waits for peers, and ends them on Ctrl-C.
 
 A thread that waits inside Gloo can do neither, and handing each wait to another thread would slow every sync.
-So a wait only registers itself, and one thread looks at those that last.
+So a wait only registers itself, and one background thread looks at the waits that last.
 """
 
 import logging
@@ -13,30 +13,35 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import TypeVar
 
 from lightning_diloco.comm import sockets
+from lightning_diloco.tasks import LongWait, Task
 
 T = TypeVar("T")
 log = logging.getLogger("lightning_diloco")
 
-# A wait is first reported after this long, and then whenever its length has doubled.
-REPORT_AFTER_SECONDS = 30.0
 # After Ctrl-C a wait has this long to end by itself, so that healthy ranks stay connected for `on_exception`.
 _DISCONNECT_AFTER_SECONDS = 1.0
 _EXIT_AFTER_SECONDS = 10.0
 _TICK_SECONDS = 0.25
+# The thread ends when there has been no wait for this long, and the next wait starts another.
+_IDLE_SECONDS = 2.0
+# Written to the thread's socket to end it. No signal has this number.
+_STOP = b"\0"
 
 
 def watch(rank: int, what: str, action: Callable[[], T]) -> T:
-    """Call `action`, in which `rank` waits for `what`. No context manager, whose exit a pending Ctrl-C would skip."""
-    is_main = threading.current_thread() is threading.main_thread()
-    wait, watchdog = _Watched(rank, what, time.monotonic(), is_main), _watchdog(os.getpid())
+    """Call `action`, in which `rank` waits for `what`.
+
+    This is no context manager, because a pending Ctrl-C would skip its exit.
+    """
+    wait = _Wait(rank, what)
+    watchdog = _watchdog(os.getpid())
     # After one Ctrl-C Lightning ignores the next, but its `on_exception` hooks may wait for a peer too.
     if (
-        is_main
+        wait.is_on_main_thread
         and isinstance(sys.exc_info()[1], KeyboardInterrupt)
         and signal.getsignal(signal.SIGINT) is signal.SIG_IGN
     ):
@@ -48,92 +53,121 @@ def watch(rank: int, what: str, action: Callable[[], T]) -> T:
     return watchdog.watch(wait, action)
 
 
+def stop() -> None:
+    """End the background thread now, unless some rank's wait is still being watched."""
+    _watchdog(os.getpid()).stop()
+
+
 def _leave_to_watchdog(*_: object) -> None:
-    """It heeds a second Ctrl-C once it has reported the wait, so that a double press breaks no save."""
+    """The watchdog heeds a second Ctrl-C only once it has reported the wait, so a double press breaks no save."""
 
 
-@dataclass(eq=False)
-class _Watched:
-    rank: int
-    what: str
-    started: float
-    is_main: bool
-    reports: int = 0
-    interrupted: float | None = None
+class _Wait(LongWait):
+    def __init__(self, rank: int, what: str) -> None:
+        super().__init__(f"rank {rank}")
+        self._what = what
+        self.is_on_main_thread = threading.current_thread() is threading.main_thread()
+        self._interrupted_at: float | None = None
 
-    def hear_ctrl_c(self) -> None:
-        # A handler of the user's may mean to go on, and runs when the wait ends.
+    def note_ctrl_c(self) -> None:
+        # A handler of the user's own may mean to go on. It runs when the wait ends.
         handler = signal.getsignal(signal.SIGINT)
-        if self.is_main and (handler is signal.default_int_handler or (handler is _leave_to_watchdog and self.reports)):
-            self.interrupted = self.interrupted or time.monotonic()
+        ends_training = handler is signal.default_int_handler or (handler is _leave_to_watchdog and self.was_reported)
+        if self.is_on_main_thread and ends_training:
+            self._interrupted_at = self._interrupted_at or time.monotonic()
 
     def check(self) -> None:
-        now = time.monotonic()
-        if now - self.started > REPORT_AFTER_SECONDS * 2**self.reports:
-            self.reports += 1
-            log.warning(f"DiLoCo: rank {self.rank} has waited {now - self.started:.0f} s for {self.what}.")
-        if self.interrupted and now - self.interrupted > _EXIT_AFTER_SECONDS:
-            log.error(f"DiLoCo: exiting at once, because Ctrl-C could not end the wait for {self.what}.")
+        self.report_if_due(f"for {self._what}.")
+        if self._interrupted_at is None:
+            return
+        seconds = time.monotonic() - self._interrupted_at
+        if seconds > _EXIT_AFTER_SECONDS:
+            log.error(f"DiLoCo: exiting at once, because Ctrl-C could not end the wait for {self._what}.")
             os._exit(128 + signal.SIGINT)
-        if self.interrupted and now - self.interrupted > _DISCONNECT_AFTER_SECONDS:
-            sockets.disconnect()
+        if seconds > _DISCONNECT_AFTER_SECONDS:
+            sockets.disconnect_all()
 
 
-class _PeerWatchdog:
+class _Watchdog:
     def __init__(self) -> None:
-        self._waits: set[_Watched] = set()
-        # Python writes each signal's number here at once, though it runs the handler only between bytecodes.
-        self._signals, self._wakeup = socket.socketpair()
-        self._signals.settimeout(_TICK_SECONDS)
-        self._wakeup.setblocking(False)
-        # That of an event loop, which must still learn of the signals that come during a wait.
+        self._lock = threading.Lock()
+        self._waits: set[_Wait] = set()
+        self._last_wait_at = 0.0
+        # The thread, and the socket that wakes it. Python writes each signal's number there at once,
+        # although it runs the signal's handler only between bytecodes.
+        self._running: tuple[Task[None], socket.socket] | None = None
+        # The wake-up descriptor of an event loop, which must still learn of the signals that come during a wait.
         self._replaced_wakeup = -1
-        threading.Thread(target=self._run, name="diloco-watchdog", daemon=True).start()
 
-    def watch(self, wait: _Watched, action: Callable[[], T]) -> T:
-        replaced = signal.set_wakeup_fd(self._wakeup.fileno()) if wait.is_main else -1
-        if wait.is_main and replaced != self._wakeup.fileno():
-            self._replaced_wakeup = replaced
+    def watch(self, wait: _Wait, action: Callable[[], T]) -> T:
+        replaced = None
         try:
-            self._waits.add(wait)
+            wakeup = self._register(wait)
+            replaced = signal.set_wakeup_fd(wakeup) if wait.is_on_main_thread else None
+            if replaced is not None and replaced != wakeup:
+                self._replaced_wakeup = replaced
             try:
                 return action()
             finally:
-                _since(wait.started)  # a pending KeyboardInterrupt strikes at any call: here, and not in the clean-up
+                # A pending KeyboardInterrupt strikes at the next call. Let that be this one, and not the clean-up.
+                self._note_end()
         except KeyboardInterrupt:
-            # Or an `on_exception` hook, and the exit itself, would wait for the same peer again.
-            if _since(wait.started) > _DISCONNECT_AFTER_SECONDS:
-                sockets.disconnect()
+            # Otherwise an `on_exception` hook, and the exit itself, would wait for the same peer again.
+            if wait.seconds > _DISCONNECT_AFTER_SECONDS:
+                sockets.disconnect_all()
             raise
         finally:
-            self._waits.discard(wait)
-            if wait.is_main:
+            if replaced is not None:
                 signal.set_wakeup_fd(replaced)
+            self._waits.discard(wait)
 
-    def _run(self) -> None:
-        scanned = time.monotonic()
-        while True:
-            numbers = b""
-            with suppress(TimeoutError):
-                numbers = self._signals.recv(64)
-            if numbers and self._replaced_wakeup >= 0:
-                with suppress(OSError):
-                    os.write(self._replaced_wakeup, numbers)
-            for wait in self._waits.copy():
-                if signal.SIGINT in numbers:
-                    wait.hear_ctrl_c()
-                wait.check()
-            # For connections that are made on first use, by NCCL or by the user's own groups.
-            if _since(scanned) > sockets.KEEP_ALIVE_SECONDS:
-                scanned = time.monotonic()
-                sockets.keep_alive()
+    def stop(self) -> None:
+        with self._lock:
+            if self._running is None or self._waits:
+                return
+            (task, wakeup), self._running = self._running, None
+            wakeup.send(_STOP)
+        task.join()
+
+    def _note_end(self) -> None:
+        self._last_wait_at = time.monotonic()
+
+    def _register(self, wait: _Wait) -> int:
+        """Returns the descriptor to which signals are to be written."""
+        with self._lock:
+            self._waits.add(wait)
+            if self._running is None:
+                signals, wakeup = socket.socketpair()
+                signals.settimeout(_TICK_SECONDS)
+                wakeup.setblocking(False)
+                self._running = Task(partial(self._run, signals, wakeup), "diloco-watchdog"), wakeup
+            return self._running[1].fileno()
+
+    def _run(self, signals: socket.socket, wakeup: socket.socket) -> None:
+        with signals, wakeup:
+            while not self._retires(wakeup):
+                numbers = b""
+                with suppress(TimeoutError):
+                    numbers = signals.recv(64).replace(_STOP, b"")
+                if numbers and self._replaced_wakeup >= 0:
+                    with suppress(OSError):
+                        os.write(self._replaced_wakeup, numbers)
+                for wait in self._waits.copy():
+                    if signal.SIGINT in numbers:
+                        wait.note_ctrl_c()
+                    wait.check()
+
+    def _retires(self, wakeup: socket.socket) -> bool:
+        """Whether the thread that `wakeup` wakes has been stopped, or has been idle for long enough."""
+        with self._lock:
+            if self._running is None or self._running[1] is not wakeup:
+                return True
+            if not self._waits and time.monotonic() - self._last_wait_at > _IDLE_SECONDS:
+                self._running = None
+            return self._running is None
 
 
 @cache
-def _watchdog(pid: int) -> _PeerWatchdog:
-    """One for each process, because a fork copies no thread."""
-    return _PeerWatchdog()
-
-
-def _since(moment: float) -> float:
-    return time.monotonic() - moment
+def _watchdog(pid: int) -> _Watchdog:
+    """Each process has its own, because a fork copies no thread."""
+    return _Watchdog()

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed import get_process_group_ranks
+from torch.distributed import ProcessGroup, get_process_group_ranks
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.optim import Optimizer
 
 
@@ -48,19 +48,6 @@ def settle_gradient(parameter: Tensor) -> None:
         parameter.grad = gradient.redistribute(placements=parameter.placements)
 
 
-def local_offset(tensor: Tensor) -> tuple[int, ...]:
-    """Where `local(tensor)` starts in the whole tensor."""
-    if isinstance(tensor, DTensor):
-        return tuple(compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1])
-    return (0,) * tensor.dim()
-
-
-def local_region(tensor: Tensor) -> tuple[slice, ...]:
-    """The index that takes `local(tensor)` from the whole tensor."""
-    sides = zip(local_offset(tensor), local(tensor).shape, strict=True)
-    return tuple(slice(start, start + size) for start, size in sides)
-
-
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
@@ -88,6 +75,14 @@ def mesh_ranks(tensor: Tensor) -> dict[Any, tuple[int, ...]]:
     return {
         each: tuple(get_process_group_ranks(mesh.get_group(each))) for each in mesh.mesh_dim_names or range(mesh.ndim)
     }
+
+
+def process_groups_of(model: nn.Module) -> set[ProcessGroup]:
+    """The groups that the model's DTensors are sharded over, or that its modules hold in attributes."""
+    held = [value for module in model.modules() for value in vars(module).values()]
+    held += [tensor.device_mesh for tensor in (*model.parameters(), *model.buffers()) if isinstance(tensor, DTensor)]
+    of_meshes = {group for mesh in held if isinstance(mesh, DeviceMesh) for group in mesh.get_all_groups()}
+    return of_meshes | {group for group in held if isinstance(group, ProcessGroup)}
 
 
 def sharded_dimensions(tensor: Tensor) -> set[str]:

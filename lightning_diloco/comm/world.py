@@ -9,7 +9,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from lightning_diloco.comm.peer_waits import Peers
+from lightning_diloco.comm.peer_waits import PeerWaiter
 
 
 def world() -> tuple[int, int]:
@@ -36,7 +36,7 @@ def join_world(rank: int, size: int, timeout: timedelta, cuda_backend: str) -> N
 
     if not dist.is_initialized():
         address = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
-        Peers(rank, f"the other ranks through {address}", timeout).connect(join)
+        PeerWaiter(rank, f"the other ranks through {address}", timeout).connect(join, {})
 
 
 def _unused_store(rank: int, size: int, timeout: timedelta) -> dist.Store:
@@ -58,3 +58,14 @@ def _unused_store(rank: int, size: int, timeout: timedelta) -> dist.Store:
             store.set(f"diloco/reply/{store.get(f'diloco/token/{other}').decode()}", prefix)
         time.sleep(0.02)
     return dist.PrefixStore(prefix, store)
+
+
+def cuda_backend_in(process_group_backend: str | None) -> str:
+    """From a name such as "nccl", or a list by device such as "cpu:gloo,cuda:nccl"."""
+    by_device = dist.BackendConfig(dist.Backend(process_group_backend or "nccl")).get_device_backend_map()
+    if "cuda" not in by_device:
+        raise ValueError(
+            f"`process_group_backend={process_group_backend!r}` names no backend for CUDA tensors. "
+            'Use "nccl", or "gloo" for ranks that share a GPU.'
+        )
+    return by_device["cuda"]

@@ -1,5 +1,7 @@
 """Where torch falls back on the default process group, which spans replicas."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from lightning_diloco.comm.context import Context
 from lightning_diloco.comm.groups import Groups
 from lightning_diloco.comm.topology import Topology
 from lightning_diloco.comm.world import warn_on_first_rank, world
+from lightning_diloco.patches import Patch
 
 
 def crosses_replicas(group: Any, groups: Groups) -> bool:
@@ -38,24 +41,34 @@ def _ranks_of(group: Any) -> list[int]:
     return list(range(world()[1])) if group is None else dist.get_process_group_ranks(group)
 
 
-def hook_state_in_replica(state: Any, groups: Groups) -> Any:
-    """The state of one of DDP's comm hooks is, by torch's convention, a process group or an object that has one."""
+@contextmanager
+def hook_state_in_replica(state: Any, groups: Groups) -> Iterator[Any]:
+    """Yield the state of a DDP comm hook, with the replica's group in place of the world.
+
+    By torch's convention, such a state is a process group or an object that has one.
+    """
     if isinstance(state, PostLocalSGDState):
         raise ValueError(
             "Post-local SGD averages gradients and weights over all ranks, which is the outer step's job. "
             "Remove its `ddp_comm_state` and `ddp_comm_hook`, and set `sync_every` to its period."
         )
     if state is None or isinstance(state, dist.ProcessGroup):
-        return group_in_replica(state, groups, "`ddp_comm_state`")
-    if hasattr(state, "process_group"):
-        state.process_group = group_in_replica(state.process_group, groups, "`ddp_comm_state`")
-    return state
+        yield group_in_replica(state, groups, "`ddp_comm_state`")
+    elif hasattr(state, "process_group"):
+        own = state.process_group
+        state.process_group = group_in_replica(own, groups, "`ddp_comm_state`")
+        try:
+            yield state
+        finally:
+            state.process_group = own
+    else:
+        yield state
 
 
 def start_rng_tracker(mesh: DeviceMesh) -> None:
     """On a GPU, the first random operation on a DTensor would build it, and broadcast its state over the world."""
     if dtensor_random._rng_tracker is None and _has_generator(mesh):
-        dtensor_random._rng_tracker = dtensor_random.OffsetBasedRNGTracker(mesh, run_state_sync=False)
+        Patch.DTENSOR_RNG_TRACKER.set(dtensor_random, dtensor_random.OffsetBasedRNGTracker(mesh, run_state_sync=False))
 
 
 def share_rng_state(mesh: DeviceMesh, tensor_ranks: Context) -> None:

@@ -16,11 +16,11 @@ from lightning_diloco.checkpoint.search import Candidate
 from lightning_diloco.checkpoint.stored_weights import is_hyperparameter_key, read_with_weights
 from lightning_diloco.comm.topology import Topology
 from lightning_diloco.command.inspection import ANY_RUN, find, find_run, weights_in
+from lightning_diloco.command.quantities import in_words
 from lightning_diloco.command.resumable import as_ordinary
-from lightning_diloco.command.sizes import in_words
-from lightning_diloco.exchange.store import read_global_weights, read_hyperparameters
-from lightning_diloco.names import Spelling, listed
+from lightning_diloco.names import NameMatcher, listed
 from lightning_diloco.storage.folder import Chunk, Folder, split_url
+from lightning_diloco.store.reading import read_global_weights, read_hyperparameters
 
 SUMMARY = "Write the global weights of the unsplit model to one file, or a checkpoint that DDP can resume from."
 # What `load_from_checkpoint` reads, besides the weights and hyperparameters.
@@ -109,13 +109,13 @@ def _trained(weights: Mapping[str, Any], save: Candidate | None, url: str) -> Ma
         )
     parts, topology = opened
     names = {name for rank in topology.stage_leaders for name in parts.values(rank)["outer"]["by_name"]["tracked"]}
-    spelling = Spelling(weights)
-    if missing := [name for name in names if name not in spelling]:
+    matcher = NameMatcher(weights)
+    if missing := [name for name in names if name not in matcher]:
         raise ValueError(
             f"The `state_dict` in {url} lacks the trained parameters {listed(missing)}, or renames them. "
             "Export without --trained-only."
         )
-    trained = {_memory(weights[spelling(name)]) for name in names}
+    trained = {_memory(weights[matcher(name)]) for name in names}
     return {key: value for key, value in weights.items() if _memory(value) in trained}
 
 

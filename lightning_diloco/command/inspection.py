@@ -13,13 +13,14 @@ import torch
 from torch import Tensor
 
 from lightning_diloco.checkpoint import search
-from lightning_diloco.checkpoint.catalog import Catalog, DamagedError
+from lightning_diloco.checkpoint.catalog import Catalog
 from lightning_diloco.checkpoint.rank_files import RankFiles
 from lightning_diloco.checkpoint.stored_weights import read_main
 from lightning_diloco.comm.topology import Topology
-from lightning_diloco.command.sizes import in_words
-from lightning_diloco.exchange.store import describe_run, describe_sites, is_run
+from lightning_diloco.command.quantities import in_words
 from lightning_diloco.storage.folder import Folder, split_url
+from lightning_diloco.storage.records import DamagedError
+from lightning_diloco.store.reading import describe_run, describe_sites, is_run
 
 SUMMARY = "Describe and verify a checkpoint or a live run. Exits with 1 on damage."
 ANY_RUN = "a .ckpt, a folder of checkpoints, or the URL of a run under StoreExchange"

@@ -8,12 +8,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from lightning_diloco.algorithm.codecs import CODECS
+from lightning_diloco.algorithm.settings import TUNABLE, Settings, as_arguments
 from lightning_diloco.comm.topology import check_count
-from lightning_diloco.command.quantities import not_negative, parameter_count, positive, whole
-from lightning_diloco.command.sizes import in_words
-from lightning_diloco.exchange.prediction import GOOD_SHARE, Job
-from lightning_diloco.outer.codecs import CODECS
-from lightning_diloco.outer.settings import TUNABLE, Settings, as_arguments
+from lightning_diloco.command.quantities import in_words, not_negative, parameter_count, positive, whole
+from lightning_diloco.tuning.cost_model import GOOD_SHARE, CostModel
 
 SUMMARY = "Predict speed, traffic and memory under DDP and DiLoCo, and choose settings."
 # A schedule is played through sync by sync.
@@ -27,12 +26,12 @@ _BYTES_A_ROUND_TRIP = 12e6
 _DDP_BYTES_A_ROUND_TRIP = 2**21
 
 
-def job_of(options: argparse.Namespace) -> Job:
+def cost_model_of(options: argparse.Namespace) -> CostModel:
     check_count("replicas", options.replicas, 2)
     if options.steps is not None:
         check_count("steps", options.steps, 1)
     rate, round_trip = 1e6 * options.bandwidth_mbit / 8 * _GOODPUT, options.latency_ms / 1000
-    return Job(
+    return CostModel(
         parameters=options.parameters,
         replicas=options.replicas,
         step_seconds=options.step_seconds,
@@ -45,38 +44,38 @@ def job_of(options: argparse.Namespace) -> Job:
     )
 
 
-def predict_ddp(job: Job) -> dict[str, float]:
+def predict_ddp(model: CostModel) -> dict[str, float]:
     """DDP can hide a transfer behind the backward pass. That helps little on a link slow enough to matter."""
-    job = replace(job, through_store=False)
-    round_trips = max(2 * (job.replicas - 1), job.sent_bytes(None) / _DDP_BYTES_A_ROUND_TRIP)
-    seconds = job.link_seconds(None) + round_trips * job.round_trip_seconds
-    share = job.step_seconds / (job.step_seconds + seconds)
-    return {"compute_share": share, "bytes_sent_per_step": job.sent_bytes(None), "extra_memory_bytes": 0}
+    model = replace(model, through_store=False)
+    round_trips = max(2 * (model.replicas - 1), model.sent_bytes(None) / _DDP_BYTES_A_ROUND_TRIP)
+    seconds = model.link_seconds(None) + round_trips * model.round_trip_seconds
+    share = model.step_seconds / (model.step_seconds + seconds)
+    return {"compute_share": share, "bytes_sent_per_step": model.sent_bytes(None), "extra_memory_bytes": 0}
 
 
-def predict(job: Job, options: Mapping[str, Any]) -> dict[str, float]:
+def predict(model: CostModel, options: Mapping[str, Any]) -> dict[str, float]:
     settings = Settings(**options)
     return {
-        "compute_share": job.compute_share(settings),
-        "opening_seconds": job.opening_seconds(settings),
-        "bytes_sent_per_step": job.sent_bytes(settings.compression) / settings.sync_every,
-        "extra_memory_bytes": job.memory_bytes(settings),
+        "compute_share": model.compute_share(settings),
+        "opening_seconds": model.opening_seconds(settings),
+        "bytes_sent_per_step": model.sent_bytes(settings.compression) / settings.sync_every,
+        "extra_memory_bytes": model.memory_bytes(settings),
     }
 
 
-def recommend(job: Job) -> dict[str, Any]:
+def recommend(model: CostModel) -> dict[str, Any]:
     """What `tune=True` would choose, without the options that keep their defaults."""
-    chosen = job.choose(Settings(to_tune=TUNABLE))
+    chosen = model.choose(Settings(to_tune=TUNABLE))
     changed = {name: getattr(chosen, name) for name in TUNABLE if getattr(chosen, name) != getattr(Settings, name)}
     return {"sync_every": chosen.sync_every} | changed
 
 
-def describe(job: Job, chosen: Mapping[str, Any]) -> dict[str, Any]:
-    named = {"default": {}, "recommended": recommend(job)} | ({"yours": dict(chosen)} if chosen else {})
-    return {"ddp": predict_ddp(job)} | {name: predict(job, its) | {"settings": its} for name, its in named.items()}
+def describe(model: CostModel, chosen: Mapping[str, Any]) -> dict[str, Any]:
+    named = {"default": {}, "recommended": recommend(model)} | ({"yours": dict(chosen)} if chosen else {})
+    return {"ddp": predict_ddp(model)} | {name: predict(model, its) | {"settings": its} for name, its in named.items()}
 
 
-def render(job: Job, facts: Mapping[str, Any]) -> str:
+def render(model: CostModel, facts: Mapping[str, Any]) -> str:
     lines = [f"{'':<20}{'computing':>10}{'sent a step':>14}{'extra memory':>14}"]
     for name, row in facts.items():
         sizes = "".join(f"{in_words(row[key]):>14}" for key in ("bytes_sent_per_step", "extra_memory_bytes"))
@@ -89,7 +88,7 @@ def render(job: Job, facts: Mapping[str, Any]) -> str:
         lines.append("This link is fast enough for DDP, which needs no tuning and no extra memory.")
     elif best["compute_share"] < GOOD_SHARE:
         lines.append("Even that leaves the link in the way. Lengthen the steps with `accumulate_grad_batches`.")
-        if job.steps is None:
+        if model.steps is None:
             lines.append("A long run can also take longer rounds: give its length with `--steps`.")
     if best["settings"]["sync_every"] > Settings.sync_every:
         lines.append("Longer rounds can cost quality: compare the validation loss with that of a shorter round.")
@@ -116,7 +115,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     chosen = {name: getattr(options, name) for name in TUNABLE if getattr(options, name) is not None}
-    job = job_of(options)
-    facts = describe(job, chosen)
-    print(json.dumps(facts, indent=2) if options.json else render(job, facts))
+    model = cost_model_of(options)
+    facts = describe(model, chosen)
+    print(json.dumps(facts, indent=2) if options.json else render(model, facts))
     return 0

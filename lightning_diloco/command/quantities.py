@@ -1,4 +1,4 @@
-"""Reads the numbers of a command line."""
+"""Parses the numbers on a command line, and formats byte counts."""
 
 import argparse
 import math
@@ -41,3 +41,10 @@ def parameter_count(text: str) -> int:
     if count > _MAX_PARAMETERS:
         raise argparse.ArgumentTypeError(f"expected a count of at most 1000T, not {text!r}")
     return count
+
+
+def in_words(size: float) -> str:
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size:.0f} B"

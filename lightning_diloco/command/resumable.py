@@ -1,6 +1,6 @@
 """Turns a save into an ordinary Lightning checkpoint, which any strategy can resume from."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -8,8 +8,10 @@ from torch import Tensor
 
 from lightning_diloco.checkpoint.catalog import KEY
 from lightning_diloco.checkpoint.rank_files import RankFiles
+from lightning_diloco.comm.parts import Shard
 from lightning_diloco.comm.tensors import is_dtensor
 from lightning_diloco.comm.topology import Topology
+from lightning_diloco.migrations import parameter_order
 
 # An optimizer's state, by parameter name and key.
 NamedState = dict[str, dict[str, Any]]
@@ -52,7 +54,7 @@ def _state_of(parts: RankFiles, topology: Topology, index: int, replica: int) ->
         for name, entry in state.items():
             if piece := parts.describe(kind, replica, name):
                 entry[kind.removeprefix(prefix)] = whole = torch.empty(piece.shape, dtype=getattr(torch, piece.dtype))
-                parts.read(kind, replica, name, ((0,) * len(piece.shape), piece.shape), 0, whole.view(-1))
+                parts.read(kind, replica, name, Shard.whole(piece.shape), 0, whole.view(-1))
     return state
 
 
@@ -63,7 +65,7 @@ def _optimizer_state(saved: Mapping[str, Any], state: NamedState, topology: Topo
             f"The optimizer in {url} has sharded state that is not element-wise ({', '.join(sorted(sharded))}), which "
             "can't be put together. Export without --resumable, and start a new optimizer."
         )
-    order = saved.get("order") or _evident_order(saved, list(state), topology)
+    order = parameter_order(saved, list(state), topology.stages)
     if order is None:
         raise ValueError(
             f"{url} doesn't tell in which order its optimizer lists the parameters. If release 0.1.0 saved it, resume "
@@ -79,15 +81,6 @@ def _optimizer_state(saved: Mapping[str, Any], state: NamedState, topology: Topo
     ]
     by_position = {position: state[name] for position, name in enumerate(names) if name in state}
     return saved["extras"] | {"state": by_position, "param_groups": groups}
-
-
-def _evident_order(saved: Mapping[str, Any], stepped: Sequence[str], topology: Topology) -> list[list[str]] | None:
-    """For a save that records none. A rank lists the parameters that have state in the optimizer's order."""
-    groups = [group["params"] for group in saved["extras"]["param_groups"]]
-    count = sum(map(len, groups))
-    if topology.stages > 1 or (stepped and (saved["is_split"] or len(stepped) != count)):
-        return None
-    return [[stepped[position] if stepped else "" for position in group] for group in groups]
 
 
 def _settle_counters(loop: dict[str, Any], progress: Mapping[str, Any]) -> int:

@@ -1,37 +1,36 @@
 """Starts, drives and ends the outer loop from what a Fabric loop does anyway."""
 
+import sys
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from multiprocessing.util import Finalize
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from lightning.fabric.utilities import rank_zero_info, rank_zero_warn
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from lightning_diloco.algorithm.settings import Settings
+from lightning_diloco.comm.checksums import checksum
+from lightning_diloco.comm.context import Context
 from lightning_diloco.comm.groups import Groups, gather_or_raise
 from lightning_diloco.comm.tensors import parameters_of
-from lightning_diloco.exchange.connect import connect
-from lightning_diloco.exchange.store import StoreExchange
+from lightning_diloco.engine.front_end import FrontEnd
+from lightning_diloco.engine.loop import Loop
+from lightning_diloco.engine.manual import ManualLoop
+from lightning_diloco.engine.meetings import Flag, Header, OutOfStepError, agreed_flags, meet
+from lightning_diloco.engine.optimizer_checks import check_optimizers
+from lightning_diloco.fabric import bypass
 from lightning_diloco.fabric.compat import write_counts
-from lightning_diloco.fabric.meetings import ON_UNEVEN, explaining_mismatch, meet_in_replica
-from lightning_diloco.fabric.members import Members
-from lightning_diloco.fabric.step_count import StepCount
-from lightning_diloco.fabric.unfinished import watch_exit
-from lightning_diloco.outer.frozen import OptimizedParameters
-from lightning_diloco.outer.header import Flag, Header, agreed_flags, meet
-from lightning_diloco.outer.loop import Loop
-from lightning_diloco.outer.manual import ManualLoop
-from lightning_diloco.outer.settings import Settings
-from lightning_diloco.outer.weight_memory import check_optimizers
-from lightning_diloco.patching import replaced
+from lightning_diloco.fabric.tracking import StepCount, TrackedObjects
+from lightning_diloco.patches import replaced
 from lightning_diloco.replica.layout import Layout
 from lightning_diloco.replica.replica import Replica
+from lightning_diloco.startup import build_loop
+from lightning_diloco.store.options import StoreExchange
 
 
 class FabricRun:
@@ -41,8 +40,8 @@ class FabricRun:
         self, layout: Layout, settings: Settings, store: StoreExchange | None, groups: Groups, device: torch.device
     ) -> None:
         self.layout, self.settings, self.store, self.groups, self.device = layout, settings, store, groups, device
-        self.members = Members()
-        self.driver: ManualLoop | None = None
+        self.tracked = TrackedObjects()
+        self.manual_loop: ManualLoop | None = None
         self.replica: Replica
         # Puts a checkpoint into the loop before it joins, and the step that this will lead to.
         self._restore: Callable[[Loop], None] | None = None
@@ -55,11 +54,10 @@ class FabricRun:
         self._have_stepped: set[Optimizer] = set()
         self._at_exit: Finalize | None = None
         self._is_stepping = False
-        _watched_runs().add(self)
 
     @property
     def loop(self) -> Loop | None:
-        return self.driver.loop if self.driver else None
+        return self.manual_loop.loop if self.manual_loop else None
 
     @property
     def steps(self) -> int:
@@ -74,64 +72,61 @@ class FabricRun:
 
     def admit(self) -> None:
         """Call when the members have changed."""
+        bypass.start_checking(self, FabricRun._refuse_bypass)
         if (loop := self.loop) is None:
             return
-        if self.members.trained == self._models:
-            later = [optimizer for optimizer in self.members.inner if optimizer not in self._inner]
-            self._adopt(later)
+        if self.tracked.trained == self._models:
+            later = [optimizer for optimizer in self.tracked.inner if optimizer not in self._inner]
+            check_optimizers(later, self.replica.model)
+            self.replica.adopt_optimizers(later)
             self._inner += later
             return
         if loop.finished:
-            self.members.retire(self._inner)
-        elif loop.tally.steps_trained or self._count.uncounted:
+            self.tracked.retire(self._inner)
+        elif loop.counters.steps_trained or self._count.uncounted:
             raise RuntimeError(
                 "A model got its optimizer after training had begun, and can't join the syncs. Set up all models and "
                 "optimizers before the first step or `fabric.load`, or call `fabric.strategy.finish()` first."
             )
         self._drop_loop()
 
-    def _adopt(self, optimizers: list[Optimizer]) -> None:
-        check_optimizers(optimizers, self.replica.model)
-        self.replica.adopt_optimizers(optimizers)
-
     def _drop_loop(self) -> None:
         if self.loop:
             self.loop.close()
         self._forget_exit()
-        self.driver, self._count = None, StepCount()
+        self.manual_loop, self._count = None, StepCount()
 
     def start(self) -> None:
         """Unless the loop runs, or nothing is set up to train. Collective."""
-        if self.driver or not (models := self.members.trained):
+        if self.manual_loop or not (models := self.tracked.trained):
             return
         self.meet("its first training step")
-        self._models, self._inner = models, self.members.inner
+        self._models, self._inner = models, self.tracked.inner
         model = models[0] if len(models) == 1 else nn.ModuleList(models)
         self.replica = replica = Replica(model, self.layout, self.groups, self.device)
         replica.describe()
-        gather_or_raise(self.groups.world, lambda: self._adopt(self._inner))
+        gather_or_raise(self.groups.world, lambda: replica.adopt_optimizers(self._inner))
         parts = model, replica.parameters, self._inner, self.groups
-        loop = connect(*parts, self.settings, self.store, lambda: Flag.NONE)
-        loop.weights.train_only(OptimizedParameters(self._inner))
+        loop = build_loop(*parts, self.settings, self.store, FrontEnd(gives_all_optimizers=True))
         restore, self._restore, self._restored_steps = self._restore, None, 0
         if restore:
             restore(loop)
-        self.driver = ManualLoop(loop, ON_UNEVEN)
-        self._at_exit = watch_exit(loop)
-        if loop.exchange.steps_can_jump and any("initial_lr" in each.param_groups[0] for each in self._inner):
+        self.manual_loop = ManualLoop(loop, ON_UNEVEN)
+        self._watch(loop)
+        if loop.transport.is_site and any("initial_lr" in each.param_groups[0] for each in self._inner):
             rank_zero_warn(
                 "A site that joins late or lags jumps to the run's step, and a scheduler that you step yourself won't "
                 "jump with it. Compute the learning rate from `fabric.strategy.steps` instead."
             )
         options = loop.settings.describe()
-        rank_zero_info(f"DiLoCo: {loop.exchange.describe(loop.steps)} {self.groups.replica.size} ranks, {options}")
+        rank_zero_info(f"DiLoCo: {loop.describe_replicas()}, {options}")
 
     def check_can_resume(self) -> None:
         """Call before a checkpoint overwrites the weights."""
-        if self.driver:
-            self.driver.require_local_weights("fabric.load")
-            self.driver.loop.exchange.check_can_rewind()
-            self.driver.loop.settle()
+        if self.manual_loop:
+            self.manual_loop.require_local_weights("fabric.load")
+            self.manual_loop.loop.check_can_rewind()
+            self.manual_loop.loop.settle()
 
     def resume(self, restore: Callable[[Loop], None], steps: int) -> None:
         """Have the next start continue a saved loop."""
@@ -151,7 +146,7 @@ class FabricRun:
             self._samples += sizes[0] if sizes else 1
 
     def complete_gradients(self, optimizer: Any) -> None:
-        for model in self.members.stepped_by(optimizer) if self.groups.data.size > 1 else ():
+        for model in self.tracked.stepped_by(optimizer) if self.groups.data.size > 1 else ():
             model.complete_gradients()
 
     @contextmanager
@@ -161,24 +156,24 @@ class FabricRun:
             yield
         self._after_step(optimizer)
 
-    def refuse_bypass(self, optimizer: Optimizer) -> None:
+    def _refuse_bypass(self, optimizer: Optimizer) -> None:
         """Sees the steps of all optimizers in the process."""
-        if not self._is_stepping and not (self.loop and self.loop.finished) and self.members.stepped_by(optimizer):
+        if not self._is_stepping and not (self.loop and self.loop.finished) and self.tracked.stepped_by(optimizer):
             raise RuntimeError(
                 f"`{type(optimizer).__name__}.step()` was called past Fabric, so the replicas would never sync. Step "
                 "the optimizer that `fabric.setup(model, optimizer)` or `fabric.setup_optimizers(optimizer)` returns."
             )
 
     def _before_step(self, optimizer: Any) -> None:
-        if self.members.has_changed(optimizer):
+        if self.tracked.has_changed(optimizer):
             self.admit()
         if self.loop and self.loop.finished and optimizer in self._inner:
             self._go_on(self.loop)
         self.start()
-        if self.driver and optimizer in self._inner:
-            self.driver.require_local_weights("optimizer.step")
+        if self.manual_loop and optimizer in self._inner:
+            self.manual_loop.require_local_weights("optimizer.step")
             self.complete_gradients(optimizer)
-            self.driver.loop.weights.note_trainable()
+            self.manual_loop.loop.weights.note_trainable()
 
     def _go_on(self, loop: Loop) -> None:
         """After `finish`. Weights that have been replaced since begin a new run."""
@@ -189,12 +184,12 @@ class FabricRun:
             self._drop_loop()
         else:
             loop.continue_from(loop.steps, loop.synced_at, ())
-            self._at_exit = watch_exit(loop)
+            self._watch(loop)
 
     def _after_step(self, optimizer: Any) -> None:
-        if self.driver is None or optimizer not in self._inner:
+        if self.manual_loop is None or optimizer not in self._inner:
             return
-        loop = self.driver.loop
+        loop = self.manual_loop.loop
         self._have_stepped.add(optimizer)
         if loop.is_ending and not self._count.uncounted:
             rank_zero_warn(
@@ -202,24 +197,30 @@ class FabricRun:
                 "`fabric.strategy.is_ending`, and call `fabric.strategy.finish()`."
             )
         number = self._inner.index(optimizer)
-        self._step(self.driver, self._count.add(number, len(self._inner), patience=loop.settings.sync_every))
+        self._step(self.manual_loop, self._count.add(number, len(self._inner), patience=loop.settings.sync_every))
 
-    def _step(self, driver: ManualLoop, steps: int) -> None:
+    def _step(self, manual_loop: ManualLoop, steps: int) -> None:
         if steps:
-            driver.loop.tally.add_samples(self._samples or 1)
+            manual_loop.loop.counters.add_samples(self._samples or 1)
             self._samples = 0
             with explaining_mismatch():
-                driver.step(steps)
+                manual_loop.step(steps)
 
     def finish(self) -> None:
         self.start()
-        if self.driver:
-            self.driver.require_local_weights("finish")
+        if self.manual_loop:
+            self.manual_loop.require_local_weights("finish")
             meet_in_replica("`finish`", self.groups.replica)
-            self._step(self.driver, self._count.take())
+            self._step(self.manual_loop, self._count.take())
             with explaining_mismatch():
-                self.driver.finish()
+                self.manual_loop.finish()
             self._forget_exit()
+        bypass.stop_checking(self)
+
+    def _watch(self, loop: Loop) -> None:
+        """Until the run finishes, notice steps past Fabric, and an exit without `finish`."""
+        bypass.start_checking(self, FabricRun._refuse_bypass)
+        self._at_exit = watch_exit(loop)
 
     def _forget_exit(self) -> None:
         if self._at_exit:
@@ -227,19 +228,19 @@ class FabricRun:
         self._at_exit = None
 
     def global_weights(self) -> AbstractContextManager[None]:
-        if self.driver is None:
+        if self.manual_loop is None:
             return nullcontext()
-        if not (self.driver.loop.finished or self.driver.shows_global_weights):
+        if not (self.manual_loop.loop.finished or self.manual_loop.shows_global_weights):
             meet_in_replica("`global_weights()`", self.groups.replica)
-        return self.driver.global_weights()
+        return self.manual_loop.global_weights()
 
     @contextmanager
     def loading_weights(self) -> Iterator[None]:
         """What is loaded inside becomes the global weights. As local ones, the next sync would take it for a step."""
-        if self.driver is None or self.driver.shows_global_weights or self.driver.loop.finished:
+        if self.manual_loop is None or self.manual_loop.shows_global_weights or self.manual_loop.loop.finished:
             yield
             return
-        loop, before = self.driver.loop, write_counts(self.replica.model)
+        loop, before = self.manual_loop.loop, write_counts(self.replica.model)
         loop.settle()
         yield
         if not (names := {name for name, n in write_counts(self.replica.model).items() if n != before.get(name)}):
@@ -263,7 +264,7 @@ class FabricRun:
         used_up = {id(parameter) for optimizer in self._have_stepped for parameter in parameters_of(optimizer)}
         unused = [item for item in self.replica.parameters if id(item.parameter) not in used_up]
         return {
-            "samples": list(self.loop.tally.samples),
+            "samples": list(self.loop.counters.samples),
             "samples_since_step": self._samples,
             "step_count": self._count.state_dict(),
             "gradients": {item.name: item.parameter.grad for item in unused if item.parameter.grad is not None},
@@ -275,14 +276,53 @@ class FabricRun:
         self._have_stepped.clear()
 
 
-@cache
-def _watched_runs() -> "WeakSet[FabricRun]":
-    """One hook serves all, because the garbage collector could remove a run's own while torch walks the hooks."""
-    runs: WeakSet[FabricRun] = WeakSet()
+ON_UNEVEN = "Call `optimizer.step()` equally often on every rank, with zeroed gradients where you would skip it."
 
-    def check(optimizer: Optimizer, *_: Any) -> None:
-        for run in runs:
-            run.refuse_bypass(optimizer)
 
-    register_optimizer_step_pre_hook(check)
-    return runs
+def meet_in_replica(occasion: str, replica: Context) -> None:
+    if replica.size == 1:
+        return
+    own = checksum(occasion)
+    extremes = torch.tensor([own, -own], device="cpu")
+    replica.all_reduce(extremes, "max").wait()
+    if extremes.sum():
+        occasions = zip(replica.ranks, replica.gather_objects(occasion), strict=True)
+        raise OutOfStepError(
+            f"A replica's ranks are out of step: {'; '.join(f'rank {rank} reached {its}' for rank, its in occasions)}. "
+            "They must take the same steps and enter `global_weights()` together. Evaluate under `torch.no_grad()`."
+        )
+
+
+@contextmanager
+def explaining_mismatch() -> Iterator[None]:
+    """Around a meeting of all ranks."""
+    try:
+        yield
+    except OutOfStepError as error:
+        # The remedy that follows the first sentence is the Trainer's.
+        raise OutOfStepError(
+            f"{str(error).partition('. ')[0]}. Make the same calls to Fabric on every rank. {ON_UNEVEN} "
+            "Loops of different lengths must end in `fabric.strategy.finish()`."
+        ) from None
+
+
+def watch_exit(loop: Loop) -> Finalize:
+    """Unlike `atexit`, this also runs in ranks that were forked, and not in their loaders' workers."""
+    return Finalize(None, _leave, args=[loop], exitpriority=0)
+
+
+def _leave(loop: Loop) -> None:
+    # A site that says it has left spares its successor a wait.
+    with closing(loop.transport):
+        if hasattr(sys, "last_value"):  # the script has failed
+            return
+        # The other ranks may need this one for a sync in flight.
+        with suppress(RuntimeError):
+            loop.settle()
+    if (synced := min(loop.synced_at)) < loop.steps and loop.groups.rank == 0:
+        warnings.warn(
+            f"Training ended at step {loop.steps} without `fabric.strategy.finish()`. The global weights, which "
+            f"`fabric.save` exports, date from step {synced}, and each replica's model holds its own local ones. "
+            "Call it after the loop, unless you mean to resume.",
+            stacklevel=1,
+        )

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_diloco.comm.context import Context
-from lightning_diloco.patching import replaced
+from lightning_diloco.patches import Patch
 
 
 def unknown_options(given: Iterable[str], ddp_strategy: type) -> set[str]:
@@ -54,7 +54,7 @@ class DdpCoverage:
             return parameter.sum().real
 
         model.zero_grad()
-        with replaced(model, "forward", lambda _: sum(map(touch, trainable)) * 0):
+        with Patch.MODULE_FORWARD.replace(model, lambda _: sum(map(touch, trainable)) * 0):
             self._wrapper(None).backward()
         for parameter, gradient in zip(trainable, gradients, strict=True):
             parameter.grad = gradient

@@ -1,7 +1,6 @@
 """Which ranks of a replica hold which part of each parameter."""
 
 import logging
-import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -9,9 +8,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
+from lightning_diloco.comm.checksums import checksum
 from lightning_diloco.comm.context import Context
 from lightning_diloco.comm.groups import MESH_AXES, Groups, gather_or_raise
-from lightning_diloco.comm.tensors import as_bytes, flat_views, local, mesh_ranks, reshard, sharded_dimensions
+from lightning_diloco.comm.tensors import flat_views, local, mesh_ranks, reshard, sharded_dimensions
 from lightning_diloco.comm.topology import Axis
 from lightning_diloco.comm.work import Work
 
@@ -115,7 +115,7 @@ def _align_holders(tensors: Sequence[Tensor], holders: Context, peers: Context) 
     """Copy the first holder's values to the others. Returns the tensors that then differ between replicas."""
     if holders.size == peers.size == 1:
         return []
-    marks = holders.gather_objects([(tuple(tensor.shape), zlib.crc32(as_bytes(tensor))) for tensor in tensors])
+    marks = holders.gather_objects([(tuple(tensor.shape), checksum(tensor)) for tensor in tensors])
     firsts = []
     for tensor, *its_marks in zip(tensors, *marks, strict=True):
         if _must_copy(its_marks):

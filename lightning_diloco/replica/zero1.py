@@ -15,9 +15,10 @@ from torch.optim import Optimizer
 
 from lightning_diloco.comm.buckets import check_cap
 from lightning_diloco.comm.context import Context
-from lightning_diloco.comm.shard_plan import ShardPlan
 from lightning_diloco.comm.tensors import is_dtensor, local, parameters_of
+from lightning_diloco.patches import Patch
 from lightning_diloco.replica.gradients import with_gradients
+from lightning_diloco.replica.zero1_buckets import ShardPlan
 
 _ELEMENT_WISE = (
     *(optim.Adadelta, optim.Adagrad, optim.Adam, optim.Adamax, optim.AdamW, optim.ASGD),
@@ -67,7 +68,8 @@ class ShardedStep:
         def step(_: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
             return self._step(closure, **kwargs)
 
-        vars(optimizer).update(step=MethodType(step, optimizer), owned_range=self.owned_range, sharded_step=self)
+        Patch.ZERO1_STEP.set(optimizer, MethodType(step, optimizer))
+        vars(optimizer).update(owned_range=self.owned_range, sharded_step=self)
         self._adopt_parameters()
 
     def owned_range(self, parameter: Tensor) -> tuple[int, int]:

@@ -10,9 +10,9 @@ from typing import Generic, TypeVar
 
 from botocore.exceptions import HTTPClientError
 
-from lightning_diloco.storage import tasks
-from lightning_diloco.storage.tasks import StorageNotice, StorageTask
+from lightning_diloco import tasks
 from lightning_diloco.storage.urls import is_remote
+from lightning_diloco.tasks import LongWait, Task
 
 T = TypeVar("T")
 # A transfer calls it with the bytes done so far.
@@ -33,6 +33,8 @@ class RetryPolicy:
     timeout_seconds: float = 1800.0
     # Whether failures are retried for all of that time, and not just after the pauses of `RETRY_SECONDS`.
     outlasts_outages: bool = False
+    # If this is given, every failure is retried. It is called with each cause, and can raise to end the tries.
+    on_failure: Callable[[str], None] | None = None
 
 
 class StorageOperation(Generic[T]):
@@ -47,6 +49,7 @@ class StorageOperation(Generic[T]):
         reconnect: Callable[[], None],
     ) -> None:
         self._what, self._action, self._policy, self._reconnect = f"{verb} {url}", action, policy, reconnect
+        self._is_write = verb in ("write", "create")
         self._bucket = url.split("/")[2] if is_remote(url) else None
         self._active_at, self._furthest = time.monotonic(), 0
         # Since the transfer last got further than before: how often it has failed, from when on, and the last cause.
@@ -54,22 +57,23 @@ class StorageOperation(Generic[T]):
 
     def run(self) -> T:
         """Every failure is an OSError that names the URL and the cause."""
-        tasks.raise_if_cancelled()
-        task, notice = StorageTask(self._keep_trying), StorageNotice()
+        tasks.pause()
+        task, wait = Task(self._keep_trying), LongWait()
         try:
-            while not task.ended.wait(0.1):
-                tasks.raise_if_cancelled()
+            while not task.join(0.1):
+                tasks.pause()
                 now = time.monotonic()
                 if now - self._active_at > self._policy.timeout_seconds:
                     raise self._timed_out()
                 is_stalled = now - min(self._active_at, self._failing_since) >= tasks.NOTICE_SECONDS
                 tasks.note_stall(is_stalled)
                 # A transfer that flows in the background keeps nobody waiting.
-                if is_stalled or threading.current_thread() is threading.main_thread():
-                    notice.give_if_due(f"to {self._what}: {self._state()}")
+                is_noticed = is_stalled or threading.current_thread() is threading.main_thread()
+                if is_noticed and self._policy.on_failure is None:
+                    wait.report_if_due(f"to {self._what}: {self._state()}")
             return task.result()
         finally:
-            task.cancelled.set()
+            task.abandon()
             tasks.note_stall(False)
 
     def _state(self) -> str:
@@ -82,7 +86,7 @@ class StorageOperation(Generic[T]):
         )
 
     def _note_progress(self, position: int) -> None:
-        tasks.raise_if_cancelled()
+        tasks.pause()
         self._active_at = time.monotonic()
         if position > self._furthest:
             self._furthest, self._failures, self._failing_since, self._cause = position, 0, math.inf, ""
@@ -106,7 +110,10 @@ class StorageOperation(Generic[T]):
         awaits_keys = may_be_keys and (not earlier or "expired" in str(error).lower())
         is_lasting = (kind is not OSError and not awaits_keys) or code in _LASTING_CODES
         cause = f"{type(error).__name__}: {error}"
-        if is_lasting or (earlier >= len(RETRY_SECONDS) and not self._is_outage(error)):
+        # A missing file is an answer and no failure, unless it is the folder of a file that is being written.
+        if self._policy.on_failure and (self._is_write or kind is not FileNotFoundError):
+            self._policy.on_failure(f"Could not {self._what}: {cause}")
+        elif is_lasting or (earlier >= len(RETRY_SECONDS) and not self._is_outage(error)):
             raise kind(f"Could not {self._what}: {cause}") from error
         self._failures, self._cause = earlier + 1, cause
         self._failing_since = min(self._failing_since, time.monotonic())

@@ -2,16 +2,48 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_warn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from typing_extensions import override
 
-from lightning_diloco.patching import replaced, wrapped
+from lightning_diloco.comm.groups import gather_or_raise
+from lightning_diloco.comm.world_defaults import hook_state_in_replica
+from lightning_diloco.patches import Patch, overriding, replaced
 from lightning_diloco.replica.ddp import DdpCoverage
 from lightning_diloco.replica.replica import Replica
 from lightning_diloco.trainer.checks import has_scaler
+from lightning_diloco.trainer.compat.strategy import OpenDDPStrategy
 from lightning_diloco.trainer.namespaces import overrides
+
+if TYPE_CHECKING:
+    from lightning.pytorch.plugins.precision import Precision
+else:
+    Precision = object
+
+
+class _Precision(Precision):
+    """Extends the Trainer's precision plugin, in a replica that averages its gradients without DDP."""
+
+    gradients: "Backward"
+
+    @override
+    def backward(self, *args: Any, **kwargs: Any) -> None:
+        # Averaging here lets `on_after_backward` see averaged gradients, as it does under DDP.
+        super().backward(*args, **kwargs)
+        self.gradients.average_gradients()
+
+    @override
+    def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: int | float) -> None:
+        self.gradients.replica.clip_by_norm(optimizer, clip_val)
+
+    @override
+    def clip_grad_by_value(self, optimizer: Optimizer, clip_val: int | float) -> None:
+        self.gradients.replica.clip_by_value(optimizer, clip_val)
 
 
 class _Accumulation:
@@ -25,7 +57,7 @@ class _Accumulation:
 
 class Backward:
     def __init__(self, trainer: Trainer, replica: Replica, wrap_in_ddp: Callable[[], DistributedDataParallel]) -> None:
-        self._trainer, self._replica, self._wrap_in_ddp = trainer, replica, wrap_in_ddp
+        self._trainer, self.replica, self._wrap_in_ddp = trainer, replica, wrap_in_ddp
         self._coverage: DdpCoverage | None = None
         self._accumulation = _Accumulation()
         module, hooks = trainer.lightning_module, ("optimizer_step", "on_before_optimizer_step", "on_after_backward")
@@ -34,22 +66,38 @@ class Backward:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        plugin, replica = self._trainer.precision_plugin, self._replica
-        with ExitStack() as patches:
+        replica = self.replica
+        with ExitStack() as stack:
             if replica.averages_gradients:
-                # Inside the plugin's backward pass, so that `on_after_backward` sees averaged gradients, as under DDP.
-                patches.enter_context(wrapped(plugin, "backward", self._averaging))
-                patches.enter_context(replaced(plugin, "clip_grad_by_norm", replica.clip_by_norm))
-                patches.enter_context(replaced(plugin, "clip_grad_by_value", replica.clip_by_value))
+                stack.enter_context(overriding(self._trainer.strategy, "precision_plugin", _Precision, gradients=self))
             if not replica.needs_ddp and not hasattr(replica.model, "no_sync"):
-                # Scripts call it on `trainer.model`, which is the module itself where there is no wrapper.
-                vars(replica.model)["no_sync"] = self._accumulation.begin
-                patches.callback(vars(replica.model).pop, "no_sync")
+                stack.enter_context(Patch.MODULE_NO_SYNC.replace(replica.model, self._accumulation.begin))
+            try:
+                yield
+            finally:
+                self._coverage = None
+
+    @contextmanager
+    def comm_hook_in_replica(self, strategy: OpenDDPStrategy) -> Iterator[None]:
+        """Keep the user's DDP comm hook inside the replica. Enter this before the DDP wrapper is built."""
+        hook, state = strategy.comm_hook
+        groups = self.replica.groups
+        with ExitStack() as stack:
+
+            def enter() -> None:
+                scoped = stack.enter_context(hook_state_in_replica(state, groups))
+                stack.enter_context(strategy.with_comm_hook_state(scoped))
+
+            gather_or_raise(groups.world, enter)
+            if hook is not None and not self.replica.needs_ddp:
+                rank_zero_warn(
+                    "`ddp_comm_hook` has no effect: it acts on DDP inside a replica, and this layout has none. "
+                    "To send less between replicas, set `compression`."
+                )
             yield
-        self._coverage = None
 
     def wrap(self) -> None:
-        replica = self._replica
+        replica = self.replica
         if not replica.needs_ddp:
             return
         if self._coverage is not None:
@@ -66,7 +114,7 @@ class Backward:
         module = self._trainer.lightning_module
         starts_afresh = module.automatic_optimization and not batch_index % self._trainer.accumulate_grad_batches
         # Lightning drops the last step's gradients only after `training_step`, when a pipeline has made the new ones.
-        if self._replica.runner is not None and starts_afresh:
+        if self.replica.runner is not None and starts_afresh:
             module.zero_grad()
 
     def accumulating(self) -> AbstractContextManager[None]:
@@ -76,11 +124,9 @@ class Backward:
         if self._coverage is not None:
             self._coverage.average_uncovered()
 
-    @contextmanager
-    def _averaging(self) -> Iterator[None]:
-        yield
-        self._replica.after_backward(self._accumulation.is_on, self._may_skip_steps)
+    def average_gradients(self) -> None:
+        self.replica.after_backward(self._accumulation.is_on, self._may_skip_steps)
 
     def _drain_device(self) -> None:
-        if self._replica.device.type == "cuda":
-            torch.cuda.synchronize(self._replica.device)
+        if self.replica.device.type == "cuda":
+            torch.cuda.synchronize(self.replica.device)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_diloco.trainer.compat.ddp_strategy import OpenDDPStrategy
+from lightning_diloco.trainer.compat.strategy import OpenDDPStrategy
 from lightning_diloco.trainer.fit import Fit
 from lightning_diloco.trainer.namespaces import AnyCallback
 
@@ -30,6 +30,7 @@ class CallbackMixin(AnyCallback):
 
     @override
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _fit(trainer).turns.begin("on_train_epoch_start")
         _fit(trainer).start_epoch()
 
     @override
@@ -48,6 +49,7 @@ class CallbackMixin(AnyCallback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
+        _fit(trainer).turns.begin("on_train_batch_end")
         _fit(trainer).end_batch(outputs, batch)
 
     @override
@@ -60,7 +62,12 @@ class CallbackMixin(AnyCallback):
     @override
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if _is_validating_in_fit(trainer):
+            _fit(trainer).turns.begin("on_validation_end")
             _fit(trainer).end_scoring()
+
+    @override
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _fit(trainer).turns.begin("on_train_epoch_end")
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -15,12 +15,12 @@ from typing_extensions import override
 from lightning_diloco.checkpoint.saver import SaveRequest
 from lightning_diloco.checkpoint.storage_waits import on_first_rank
 from lightning_diloco.comm.topology import check_count
-from lightning_diloco.outer.loop import Loop
+from lightning_diloco.engine.loop import Loop
 from lightning_diloco.storage.folder import Folder
 from lightning_diloco.storage.urls import checked_url, is_remote
 from lightning_diloco.trainer.compat.callbacks import QueueingCheckpoint, announce_save
-from lightning_diloco.trainer.compat.ddp_strategy import OpenDDPStrategy
-from lightning_diloco.trainer.compat.restarts import fresh_metrics
+from lightning_diloco.trainer.compat.strategy import OpenDDPStrategy
+from lightning_diloco.trainer.compat.trainer_state import fresh_metrics
 from lightning_diloco.trainer.namespaces import ENTRY, namespace_of, overrides
 from lightning_diloco.trainer.stock_callbacks import is_dry_run
 

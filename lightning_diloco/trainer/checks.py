@@ -1,6 +1,5 @@
 """Refuses, or warns of, Trainer set-ups that can't do what their user expects."""
 
-import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,11 +11,11 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
+from lightning_diloco.comm.checksums import checksum
 from lightning_diloco.comm.groups import Groups
-from lightning_diloco.comm.tensors import as_bytes
 from lightning_diloco.replica.layout import SHARDED
 from lightning_diloco.replica.replica import Replica
-from lightning_diloco.trainer.compat import loops
+from lightning_diloco.trainer.compat import trainer_state
 from lightning_diloco.trainer.namespaces import either
 from lightning_diloco.trainer.stock_callbacks import of_kind
 
@@ -36,7 +35,7 @@ def check_trainer(trainer: Trainer) -> None:
             raise ValueError(f"DiLoCo can't train with `{type(callback).__name__}`: it {reason}.")
     if type(trainer.strategy.checkpoint_io) not in either(TorchCheckpointIO):
         rank_zero_warn("DiLoCo writes checkpoints through fsspec itself, and ignores the CheckpointIO plugin.")
-    if loops.validates_by_clock(trainer):
+    if trainer_state.validates_by_clock(trainer):
         raise ValueError(
             "DiLoCo can't use a duration as `val_check_interval`: each rank would go by its own clock. "
             "Give a number of batches, best a multiple of `sync_every`."
@@ -109,17 +108,17 @@ def check_epoch_lengths(trainer: Trainer, groups: Groups) -> None:
 
 def first_batch_checksum(trainer: Trainer, batch: Any, shard: tuple[int, int]) -> int:
     """0 if the samplers vouch for this rank's data being its own."""
-    samplers = [getattr(loader, "sampler", None) for loader in loops.train_loaders(trainer)]
+    samplers = [getattr(loader, "sampler", None) for loader in trainer_state.train_loaders(trainer)]
     if all(isinstance(each, DistributedSampler) and (each.rank, each.num_replicas) == shard for each in samplers):
         return 0
     checksums = tensor_checksums(batch)
-    apply_to_collection(batch, str, lambda text: checksums.append(zlib.crc32(text.encode())))
-    return zlib.crc32(repr(checksums).encode()) if any(checksums) else 0
+    apply_to_collection(batch, str, lambda text: checksums.append(checksum(text) if text else 0))
+    return checksum(checksums) if any(checksums) else 0
 
 
 def tensor_checksums(batch: Any) -> list[int]:
     checksums: list[int] = []
-    apply_to_collection(batch, Tensor, lambda t: checksums.append(0 if t.is_sparse else zlib.crc32(as_bytes(t))))
+    apply_to_collection(batch, Tensor, lambda t: checksums.append(0 if t.is_sparse else checksum(t)))
     return checksums
 
 
@@ -132,7 +131,7 @@ def check_batch_is_common(replica: Replica, batch: Any) -> None:
 
 
 def check_first_batches_differ(checksums: Sequence[int]) -> None:
-    known = [checksum for checksum in checksums if checksum]
+    known = list(filter(None, checksums))
     if len(set(known)) < len(known):
         rank_zero_warn(
             "Two replicas or data ranks got identical first batches, so they probably train on the same data. "

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from enum import Enum, auto
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -12,35 +13,34 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
+from lightning_diloco.algorithm.settings import Settings
 from lightning_diloco.checkpoint import random_state
 from lightning_diloco.checkpoint.sources import CheckpointSource
-from lightning_diloco.comm.groups import gather_or_raise
-from lightning_diloco.exchange.connect import connect
-from lightning_diloco.exchange.store import Driver, StoreExchange
-from lightning_diloco.outer.frozen import OptimizedParameters
-from lightning_diloco.outer.header import SAVE, Flag
-from lightning_diloco.outer.loop import Loop
-from lightning_diloco.outer.protocol import PreemptedError
-from lightning_diloco.outer.settings import Settings
-from lightning_diloco.outer.weight_memory import check_optimizers
-from lightning_diloco.patching import wrapped
+from lightning_diloco.engine.front_end import FrontEnd
+from lightning_diloco.engine.loop import Loop
+from lightning_diloco.engine.meetings import SAVE, Flag
+from lightning_diloco.engine.transport import PreemptedError
+from lightning_diloco.patches import Patch
 from lightning_diloco.replica.replica import Replica
+from lightning_diloco.startup import build_loop
+from lightning_diloco.store.options import StoreExchange
 from lightning_diloco.trainer import checks
 from lightning_diloco.trainer.checkpoint_callback import awaits_epoch_end
-from lightning_diloco.trainer.compat import loops, restarts
+from lightning_diloco.trainer.compat import trainer_state
 from lightning_diloco.trainer.hook_weights import HookWeights
 from lightning_diloco.trainer.lockstep import (
     Lockstep,
+    TrainerCatchUp,
     has_limit,
     is_last_epoch,
     is_out_of_steps,
     steps_left,
     why_stopping,
 )
-from lightning_diloco.trainer.preemption.exit import Preemption
+from lightning_diloco.trainer.preemption import Preemption
 from lightning_diloco.trainer.report import Report, batch_size
 from lightning_diloco.trainer.resume.data import DataPosition
-from lightning_diloco.trainer.resume.hooks import HookTurns, only_for
+from lightning_diloco.trainer.resume.hooks import HookTurns
 from lightning_diloco.trainer.resume.progress import ProgressLog
 from lightning_diloco.trainer.resume.resumption import Resumption
 from lightning_diloco.trainer.saves import Saves
@@ -63,10 +63,11 @@ class Fit:
         # A dry run must neither begin nor end the run that the sites share.
         self._trainer, self._settings, self._store = trainer, settings, None if is_dry_run(trainer) else store
         self._until_return = ExitStack()
-        self._preemption, self._data = Preemption(trainer), DataPosition(trainer.strategy.root_device)
-        self._turns = HookTurns(trainer)
+        self._preemption, self.data = Preemption(trainer), DataPosition(trainer.strategy.root_device)
+        self.turns = HookTurns(trainer)
         self._resumption: Resumption | None = None
-        self._unfinished_hook: tuple[str, list[str]] | None = None
+        # Until a resumed epoch goes on: whether it was saved before its "batch" or "validation" had ended, or "done".
+        self.resumed_phase: str | None = None
         self._is_set_up = self.has_loop = False
         self.phase = Phase.BETWEEN_EPOCHS
         # The flags of the syncs that the latest batch applied.
@@ -79,46 +80,32 @@ class Fit:
         # During validation and after training: the random state that training will go on from.
         self._training_rng: dict[str, Any] | None = None
 
-    def _patches(self) -> list[AbstractContextManager[object]]:
-        """Every change to Lightning's loops, in order. Those to callbacks follow in `start_training`."""
-        trainer = self._trainer
-        return [
-            self._preemption.handling_signals(),
-            loops.without_signal_handlers(trainer),
-            loops.without_sigterm_broadcast(trainer),
-            self._turns.following(),
-            restarts.tracking_loaders(trainer, self._data.track),
-            restarts.around_training(trainer, self._training),
-            loops.around_epoch_start(trainer, lambda: self._epoch_hook("on_train_epoch_start")),
-            loops.around_batch(trainer, self._batch),
-            loops.around_batch_aftermath(trainer, self._after_batch),
-            loops.around_validation(trainer, self._validation),
-            loops.around_epoch_end(trainer, self._epoch_end),
-            wrapped(trainer, "save_checkpoint", self._saving),
-        ]
-
     @contextmanager
     def running(self) -> Iterator[None]:
         with self._until_return:
-            for patch in self._patches():
-                self._until_return.enter_context(patch)
+            self._until_return.enter_context(self._preemption.handling_signals())
+            self._until_return.enter_context(Patch.TRAINER_SAVE.surround(self._trainer, self._saving))
             yield
 
     def setup(self, replica: Replica, saves: Saves, source: CheckpointSource | None) -> None:
         self._replica, self._saves = replica, saves
         self._resumption = Resumption(self._trainer, replica, source) if source else None
-        self._progress, self._is_set_up = ProgressLog(self._trainer, replica, self._data, self._turns), True
+        self._progress, self._is_set_up = ProgressLog(self._trainer, replica, self.data, self.turns), True
 
-    @contextmanager
-    def _training(self) -> Iterator[None]:
-        """Runs also when nothing is left to train, and no hook fires."""
+    def before_training(self) -> None:
         if self._resumption:
-            self._until_return.enter_context(self._resumption.restore_loops())
-        yield
+            self.resumed_phase = self._resumption.restore_loops()
+
+    def take_resumed_phase(self) -> str | None:
+        phase, self.resumed_phase = self.resumed_phase, None
+        return phase
+
+    def after_loops(self) -> None:
+        """`_resumption` is still there only if nothing was left to train."""
         if self._resumption and self._resumption.source.manifest:
             self._end_untrained()
             if is_out_of_steps(self._trainer):
-                restarts.count_epoch_cut_short(self._trainer)
+                trainer_state.count_epoch_cut_short(self._trainer)
 
     def _end_untrained(self) -> None:
         """The state must still be there for `trainer.save_checkpoint`."""
@@ -140,40 +127,40 @@ class Fit:
         trainer, loop = self._trainer, self._build_loop()
         self._join()
         self._stock = StockCallbacks(trainer, loop, lambda: self._has_synced)
-        for patch in (*self._stock.patches(self._exporting), *self._scores.patches()):
+        for patch in chain(self._stock.patches(self._exporting), self.turns.patches()):
             self._until_return.enter_context(patch)
+        self._scores.watch_callbacks()
         for optimizer in trainer.optimizers:
             # Sees the steps that bypass Lightning, whose own hook sees those that a GradScaler skips.
             self._until_return.callback(optimizer.register_step_pre_hook(self.note_optimizer_step).remove)
             self._until_return.callback(optimizer.register_step_post_hook(self._progress.note_weights_moved).remove)
         if self._resumption:
-            self._resumption.restore_rank(self._data, loop.weights.buffers)
-            self._unfinished_hook = self._resumption.unfinished_hook()
+            self._resumption.restore_rank(self.data, loop.weights.buffers)
+            if unfinished := self._resumption.unfinished_hook():
+                self.turns.resume(*unfinished)
         self._resumption = None  # holds a whole checkpoint
 
     def _build_loop(self) -> Loop:
         trainer, replica = self._trainer, self._replica
         source = self._resumption.source if self._resumption else None
-        described = [item.parameter for item in replica.parameters]
-        gather_or_raise(replica.groups.world, lambda: check_optimizers(trainer.optimizers, replica.model, described))
         if source:
             source.load_requires_grad(replica)
         parts = replica.model, replica.parameters, trainer.optimizers, replica.groups
-        self.loop = loop = connect(*parts, self._settings, self._store, self._requests, self._driver())
+        self.loop = loop = build_loop(*parts, self._settings, self._store, self._front_end())
         self._until_return.callback(loop.close)
-        if trainer.lightning_module.automatic_optimization:
-            loop.weights.train_only(OptimizedParameters(trainer.optimizers))
         if source:
             source.load_outer_state(loop)
         self.has_loop, self._steps = True, loop.steps
         saved = source.progress if source else {}
         self._lockstep, self._hook_weights = Lockstep(trainer, loop), HookWeights(loop, saved.get("rewrites", 0))
-        self._scores = Scores(trainer, self._version, saved.get("scores", {}))
+        self._scores = Scores(trainer, self._version, saved.get("scores", {}), self._until_return)
         return loop
 
-    def _driver(self) -> Driver:
+    def _front_end(self) -> FrontEnd:
         trainer, module = self._trainer, self._trainer.lightning_module
-        return Driver(
+        return FrontEnd(
+            requests=self._requests,
+            gives_all_optimizers=module.automatic_optimization,
             hyperparameters=module.hparams,
             hparams_name=getattr(module, "_hparams_name", None),
             first_global_step=lambda: self._first_global_step if module.automatic_optimization else None,
@@ -189,13 +176,13 @@ class Fit:
         """A failure here saves nothing, because nothing has been trained yet."""
         trainer, loop = self._trainer, self.loop
         self._first_global_step, self._has_resumed = trainer.global_step - loop.steps, loop.steps > 0
-        if loop.exchange.steps_can_jump:
+        if loop.transport.is_site:
             checks.check_schedulers_can_jump(trainer)
         try:
             loop.join({"max_steps": trainer.max_steps})
         except PreemptedError:
             self._preemption.exit_unsaved()
-        loop.take_outcomes()
+        loop.take_results()
         self._follow_steps()
         self._report = Report(trainer, loop)
         self._saves.begin(loop.steps, self._resumption.source.url if self._resumption else None)
@@ -204,35 +191,29 @@ class Fit:
     def _requests(self) -> Flag:
         return self._preemption.requests | self._saves.requests() | self._lockstep.stop_request()
 
-    @contextmanager
-    def _epoch_hook(self, hook: str) -> Iterator[None]:
-        trainer, unfinished = self._trainer, self._unfinished_hook
-        with ExitStack() as stack:
-            if anyone_acts_in(trainer, hook):
-                stack.enter_context(self._hook_weights.global_weights(f"`{hook}`"))
-            if unfinished and unfinished[0] == hook:
-                self._unfinished_hook = None
-                stack.enter_context(only_for(trainer, *unfinished))
-            yield
+    def epoch_start(self) -> AbstractContextManager[None]:
+        """A resumed epoch has had its start."""
+        return self._around_epoch_hook("on_train_epoch_start") if self.resumed_phase is None else nullcontext()
+
+    def _around_epoch_hook(self, hook: str) -> AbstractContextManager[None]:
+        return self._hook_weights.global_weights(f"`{hook}`") if anyone_acts_in(self._trainer, hook) else nullcontext()
 
     def start_epoch(self) -> None:
         checks.check_epoch_lengths(self._trainer, self.loop.groups)
 
-    @contextmanager
-    def _batch(self) -> Iterator[None]:
-        self._progress.draw_batch(self.loop.tally)
+    def before_drawing_batch(self) -> None:
+        self._progress.draw_batch(self.loop.counters)
         self._global_step_at_batch_start = self._trainer.global_step
-        yield
 
     def start_batch(self, batch: Any) -> None:
         trainer, loop, self.phase = self._trainer, self.loop, Phase.IN_EPOCH
-        loop.tally.note_batch(loops.batches_seen(trainer), trainer.global_step)
+        loop.counters.note_batch(trainer_state.batches_seen(trainer), trainer.global_step)
         self._lockstep.start_batch()
         if self._is_first_batch:
             self._is_first_batch = False
             loop.meet("its first batch")
-            loop.tally.note_first_batch(checks.first_batch_checksum(trainer, batch, self._replica.training_shard))
-            checks.check_first_batches_differ(loop.groups.all_data.gather_objects(loop.tally.first_batch))
+            loop.counters.note_first_batch(checks.first_batch_checksum(trainer, batch, self._replica.training_shard))
+            checks.check_first_batches_differ(loop.groups.all_data.gather_objects(loop.counters.first_batch))
             checks.check_batch_is_common(self._replica, batch)
             self._report.print_layout(batch)
 
@@ -246,24 +227,24 @@ class Fit:
     def end_batch(self, outputs: Any, batch: Any) -> None:
         trainer, loop = self._trainer, self.loop
         self._progress.end_batch()
-        loop.tally.note_batch(loop.tally.batches, trainer.global_step)
+        loop.counters.note_batch(loop.counters.batches, trainer.global_step)
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         if isinstance(loss, Tensor):
             # Lightning hands over the loss divided by the accumulation count.
-            loop.tally.add_loss(loss.detach().float() * trainer.accumulate_grad_batches)
-        if loop.exchange.weighs_by_samples:
-            loop.tally.add_samples(batch_size(batch) or 1)
+            loop.counters.add_loss(loss.detach().float() * trainer.accumulate_grad_batches)
+        if loop.transport.is_site:
+            loop.counters.add_samples(batch_size(batch) or 1)
 
         self._has_synced, self._agreed, meeting = False, Flag.NONE, self._lockstep.data_meeting()
         if meeting and not self._lockstep.may_lag:
-            loop.meet(meeting, signature=loop.tally.batches)
+            loop.meet(meeting, signature=loop.counters.batches)
         # An `optimizer_step` that leaves the step out still moves `global_step`, on every replica.
         if self._has_stepped or trainer.global_step > self._global_step_at_batch_start:
             self._step()
-        if self._lockstep.may_lag and (meeting or is_out_of_steps(trainer) or loops.is_validation_due(trainer)):
+        if self._lockstep.may_lag and (meeting or is_out_of_steps(trainer) or trainer_state.is_validation_due(trainer)):
             self._catch_up(outputs, batch)
             if meeting and not (self._agreed & Flag.STOP or is_out_of_steps(trainer)):
-                loop.meet(meeting, signature=loop.tally.batches)
+                loop.meet(meeting, signature=loop.counters.batches)
         if self._agreed & Flag.OUT_OF_TIME and self._store:
             self._agreed |= Flag.STOP
             rank_zero_info(
@@ -294,7 +275,7 @@ class Fit:
             self._agreed = Flag.NONE
 
         if not (self._agreed & Flag.STOP or self.loop.finished):
-            self._lockstep.catch_up(self._step, end_earlier_batch)
+            TrainerCatchUp(self._trainer, self.loop, self._step, end_earlier_batch).run()
 
     def _advance(self, action: Callable[[], None]) -> None:
         """Call one of the loop's methods, which may jump ahead, find the run ended, be pre-empted or time out."""
@@ -307,10 +288,10 @@ class Fit:
             self._saves.save_last()
             raise
         self._follow_steps()
-        outcomes = self.loop.take_outcomes()
-        for outcome in outcomes:
-            self._agreed |= outcome.flags
-        if syncs := [outcome.sync for outcome in outcomes if outcome.sync]:
+        results = self.loop.take_results()
+        for result in results:
+            self._agreed |= result.flags
+        if syncs := [result.sync for result in results if result.sync]:
             self._has_synced = True
             self._report.add(syncs)
             checks.check_first_batches_differ(syncs[-1].first_batches)
@@ -320,26 +301,25 @@ class Fit:
         if loop.steps > self._steps:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler.step\(\)` before")
-                loops.skip_steps(trainer, loop.steps - self._steps)
+                trainer_state.skip_steps(trainer, loop.steps - self._steps)
             self._steps = loop.steps
         if loop.is_ending and not is_out_of_steps(trainer):
             self._agreed |= Flag.STOP
             trainer.should_stop = True
 
-    @contextmanager
-    def _after_batch(self) -> Iterator[None]:
+    def after_batch(self) -> bool:
+        """Returns whether to validate although this rank's own count of batches may not call for it."""
         trainer, agreed, self.phase = self._trainer, Flag.NONE, Phase.AFTER_BATCH
         self._stock.save_as_due()
         if self.loop.finished:
             # A replica that has skipped steps ends at a later batch, where a validation may be due.
-            due = Flag.VALIDATE if self._lockstep.may_lag and loops.is_validation_due(trainer) else Flag.NONE
+            due = Flag.VALIDATE if self._lockstep.may_lag and trainer_state.is_validation_due(trainer) else Flag.NONE
             agreed = self._lockstep.agree_on_stopping("the end of training", due)
         elif self._lockstep.all_ask_to_stop():
             self._advance(self.loop.finish)
         self._act_on_flags(at_once=not awaits_epoch_end(trainer))
         self.phase = Phase.IN_EPOCH
-        with loops.forcing_validation(trainer) if agreed & Flag.VALIDATE else nullcontext():
-            yield
+        return bool(agreed & Flag.VALIDATE)
 
     def _act_on_flags(self, at_once: bool) -> None:
         self._saves.queue_due(self.loop, self._agreed)
@@ -354,12 +334,13 @@ class Fit:
         self._saves.flush()
 
     @contextmanager
-    def _validation(self) -> Iterator[None]:
+    def validation(self) -> Iterator[None]:
         with random_state.isolated(self._replica.device) as self._training_rng:
             if self._trainer.sanity_checking:
                 yield
             else:
                 self.loop.meet("validation")
+                self._scores.watch_schedulers()
                 self._scores.start_validation(self.loop.settings.sync_every)
                 self._validated_at = self.loop.steps
                 with self._hook_weights.global_weights("validation", is_validation=True):
@@ -375,7 +356,7 @@ class Fit:
         self._scores.end_validation()
 
     @contextmanager
-    def _epoch_end(self) -> Iterator[None]:
+    def epoch_end(self) -> Iterator[None]:
         trainer, self.phase = self._trainer, Phase.BETWEEN_EPOCHS
         self._progress.end_batch()
         # The last batch's hook is skipped when `on_train_batch_start` returns -1, or a stream ends early.
@@ -384,7 +365,8 @@ class Fit:
             is_out_of_steps(trainer) or (is_last_epoch(trainer) and not trainer.should_stop)
         ):
             self._finish_outside_batch()
-        with self._epoch_hook("on_train_epoch_end"):
+        self._scores.watch_schedulers()
+        with self._around_epoch_hook("on_train_epoch_end"):
             yield
         self._save_and_exit_as_agreed()
         self._lockstep.agree_on_stopping("the start of the next epoch")
@@ -437,6 +419,6 @@ class Fit:
     def progress(self) -> dict[str, Any]:
         if self._resumption and "phase" in self._resumption.source.progress:  # nothing has been trained since
             return dict(self._resumption.source.progress)
-        progress = self._progress.record(self.loop.tally, self.phase is Phase.AFTER_BATCH, self._training_rng)
+        progress = self._progress.record(self.loop.counters, self.phase is Phase.AFTER_BATCH, self._training_rng)
         written, rewrites = self._hook_weights.written_so_far(), self._hook_weights.rewrites
         return progress | {"scores": self._scores.state(), "written": written, "rewrites": rewrites + bool(written)}

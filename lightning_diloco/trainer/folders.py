@@ -16,8 +16,8 @@ from lightning_diloco.comm.groups import run_or_raise
 from lightning_diloco.replica.layout import Layout
 from lightning_diloco.storage.folder import Folder
 from lightning_diloco.storage.urls import checked_url
+from lightning_diloco.trainer import slurm
 from lightning_diloco.trainer.checkpoint_callback import CheckpointMixin
-from lightning_diloco.trainer.preemption import slurm
 from lightning_diloco.trainer.stock_callbacks import is_dry_run, of_kind
 
 

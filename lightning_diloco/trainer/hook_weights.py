@@ -1,17 +1,17 @@
 """Shows hooks the global weights, honours what they write, and says when the ranks' weights differ."""
 
-import zlib
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from lightning_diloco.comm.tensors import local, local_offset, reshard
+from lightning_diloco.comm.checksums import checksum, fingerprints
+from lightning_diloco.comm.parts import Shard
+from lightning_diloco.comm.tensors import local, reshard
+from lightning_diloco.engine.loop import Loop
+from lightning_diloco.engine.meetings import Flag, Header, agreed_flags
 from lightning_diloco.names import listed
-from lightning_diloco.outer.frozen import fingerprints
-from lightning_diloco.outer.header import Flag, Header, agreed_flags
-from lightning_diloco.outer.loop import Loop
 from lightning_diloco.replica.placement import persistent_buffers
 
 _LIKELY_CAUSE = (
@@ -57,7 +57,7 @@ class HookWeights:
         """Call at a validation's first batch."""
         if self._loop.swap.written():
             parameters = [item.parameter for item in self._loop.weights.parameters]
-            self._scored_fingerprint = 1 + zlib.crc32(repr(fingerprints(parameters)).encode())
+            self._scored_fingerprint = 1 + checksum(fingerprints(parameters))
 
     def written_so_far(self) -> set[str]:
         """For a save inside the hooks. Weights that were only swapped in to be scored don't count."""
@@ -104,7 +104,7 @@ class HookWeights:
 
     def _differing(self, tensors: Mapping[str, Tensor]) -> set[str]:
         """Those of which two ranks hold the same part with other values. Collective."""
-        held = {(name, local_offset(tensor)): tensor for name, tensor in tensors.items() if local(tensor).numel()}
+        held = {(name, Shard.of(tensor).offset): tensor for name, tensor in tensors.items() if local(tensor).numel()}
         own = dict(zip(held, fingerprints(list(held.values())), strict=True))
         first: dict[tuple[str, tuple[int, ...]], int] = {}
         by_rank = self._loop.groups.world.gather_objects(own)

@@ -7,12 +7,14 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, Timer
 from lightning.pytorch.utilities.data import has_iterable_dataset
+from typing_extensions import override
 
-from lightning_diloco.exchange.prediction import ASSUMED_STEPS
-from lightning_diloco.outer.header import STOP_REQUEST, Flag, agreed_flags
-from lightning_diloco.outer.loop import Loop
+from lightning_diloco.engine.catch_up import CatchUp
+from lightning_diloco.engine.loop import Loop
+from lightning_diloco.engine.meetings import STOP_REQUEST, Flag, Header, agreed_flags
 from lightning_diloco.trainer import stock_callbacks
-from lightning_diloco.trainer.compat import loops
+from lightning_diloco.trainer.compat import trainer_state
+from lightning_diloco.tuning.cost_model import ASSUMED_STEPS
 
 
 def is_out_of_steps(trainer: Trainer) -> bool:
@@ -55,6 +57,40 @@ def why_stopping(trainer: Trainer) -> str:
     return "`trainer.should_stop` was set there"
 
 
+class TrainerCatchUp(CatchUp):
+    """Counts the steps that this replica has skipped and others have not, before a meeting that goes by batches.
+
+    `step` counts one, and says whether the run goes on. `end_earlier_batch` joins the saves that followed it elsewhere.
+    """
+
+    def __init__(
+        self, trainer: Trainer, loop: Loop, step: Callable[[], bool], end_earlier_batch: Callable[[], None]
+    ) -> None:
+        super().__init__(loop)
+        self._trainer = trainer
+        self._count_step = step
+        self._end_earlier_batch = end_earlier_batch
+
+    @override
+    def _before_meeting(self, is_first: bool) -> Flag:
+        counters = self._loop.counters
+        counters.note_batch(counters.batches, self._trainer.global_step)
+        return (Flag.STOP if is_out_of_steps(self._trainer) else Flag.NONE) | (Flag.SAVE if is_first else Flag.NONE)
+
+    @override
+    def _adopt_optimizer_steps(self, count: int) -> None:
+        trainer_state.raise_global_step(self._trainer, count)
+
+    @override
+    def _step(self) -> bool:
+        return self._count_step()
+
+    @override
+    def _join_others(self, theirs: Header) -> None:
+        if theirs.batches < self._loop.counters.batches:
+            self._end_earlier_batch()
+
+
 class Lockstep:
     def __init__(self, trainer: Trainer, loop: Loop) -> None:
         self._trainer, self._loop = trainer, loop
@@ -79,23 +115,6 @@ class Lockstep:
         """Under manual optimization, one replica may skip a step that the others take."""
         return not self._trainer.lightning_module.automatic_optimization and self._loop.groups.topology.replicas > 1
 
-    def catch_up(self, step: Callable[[], bool], end_earlier_batch: Callable[[], None]) -> None:
-        """Before a meeting that goes by batches, count the steps that were skipped here but not elsewhere.
-
-        `step` counts one, and says whether the run goes on. `end_earlier_batch` joins the saves that followed it.
-        """
-        trainer, loop, is_level, is_first = self._trainer, self._loop, False, True
-        while not is_level:
-            loop.tally.note_batch(loop.tally.batches, trainer.global_step)
-            ahead, is_level = loop.lag(has_ended=is_out_of_steps(trainer), may_owe_save=is_first)
-            is_first = False
-            loops.raise_global_step(trainer, ahead.optimizer_steps)
-            while loop.steps < ahead.step:
-                if not step():
-                    return
-            if not is_level and ahead.batches < loop.tally.batches:
-                end_earlier_batch()
-
     def end_epoch(self, catch_up: Callable[[], None]) -> None:
         if self._may_run_dry():
             self._anyone_in_replica(True)
@@ -107,12 +126,12 @@ class Lockstep:
         """For the next sync to carry."""
         wishes = Flag.STOP if self._stop_is_asked else Flag.NONE
         wishes |= Flag.STOP | Flag.OUT_OF_TIME if is_out_of_time(self._trainer) else Flag.NONE
-        return wishes if loops.can_stop_early(self._trainer) else Flag.NONE
+        return wishes if trainer_state.can_stop_early(self._trainer) else Flag.NONE
 
     def all_ask_to_stop(self) -> bool:
         """If every rank has set `should_stop` in this batch, it stands. Otherwise it waits for the next sync."""
         trainer = self._trainer
-        if not self._anyone_in_replica(trainer.should_stop and loops.can_stop_early(trainer)):
+        if not self._anyone_in_replica(trainer.should_stop and trainer_state.can_stop_early(trainer)):
             return False
         trainer.should_stop = not self._stop_is_asked and bool(self._loop.meet(STOP_REQUEST))
         self._stop_is_asked = True
@@ -132,5 +151,5 @@ class Lockstep:
 
     def _may_run_dry(self) -> bool:
         """A stream can end before its stated length without notice, and would leave its peers waiting for gradients."""
-        is_stream = any(map(has_iterable_dataset, loops.train_loaders(self._trainer)))
+        is_stream = any(map(has_iterable_dataset, trainer_state.train_loaders(self._trainer)))
         return is_stream and math.isfinite(self._trainer.num_training_batches)

@@ -8,9 +8,9 @@ from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.data import extract_batch_size
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from lightning_diloco.outer.loop import Loop
-from lightning_diloco.outer.metrics import RoundMetrics
-from lightning_diloco.outer.protocol import Sync
+from lightning_diloco.engine.loop import Loop
+from lightning_diloco.engine.metrics import RoundMetrics
+from lightning_diloco.engine.transport import SyncReport
 
 
 def batch_size(batch: Any) -> int | None:
@@ -28,13 +28,12 @@ class Report:
         loop, topology, samples = self._loop, self._loop.groups.topology, batch_size(batch)
         per_step = topology.data_size * self._trainer.accumulate_grad_batches
         options = loop.settings.describe()
-        replicas = loop.exchange.describe(loop.steps)
         rank_zero_info(
-            f"DiLoCo: {replicas} {topology.ranks_per_replica} ranks (pipeline {topology.stages} "
+            f"DiLoCo: {loop.describe_replicas()} (pipeline {topology.stages} "
             f"x data {topology.data_size} x tensor {topology.tensor_size}), batch per replica "
             f"{f'{samples * per_step} samples' if samples else f'{per_step} loader batches'}\nDiLoCo: {options}"
         )
-        if loop.exchange.replicas > 1:
+        if loop.transport.replicas > 1:
             rank_zero_info(
                 "DiLoCo: unlike under DDP, each replica clips its own gradients, `sync_dist` in a training step covers "
                 "one replica, and buffers are averaged."
@@ -42,7 +41,7 @@ class Report:
         # Waiting for the slowest loader's first batch is no fault of the link.
         self._metrics.start_clocks()
 
-    def add(self, syncs: list[Sync]) -> None:
+    def add(self, syncs: list[SyncReport]) -> None:
         for metrics in self._metrics.add(syncs):
             self._trainer.callback_metrics.update({name: torch.tensor(value) for name, value in metrics.items()})
             for logger in self._trainer.loggers:

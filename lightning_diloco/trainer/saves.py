@@ -6,8 +6,8 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_diloco.checkpoint.saver import Saver
-from lightning_diloco.outer.header import Flag
-from lightning_diloco.outer.loop import Loop
+from lightning_diloco.engine.loop import Loop
+from lightning_diloco.engine.meetings import Flag
 from lightning_diloco.storage.folder import Folder
 from lightning_diloco.trainer.checkpoint_callback import CheckpointMixin
 from lightning_diloco.trainer.compat.callbacks import mark_step_saved

@@ -1,7 +1,7 @@
 """Keeps stock callbacks and schedulers from counting a score of weights that have not moved."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -11,9 +11,9 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from lightning_diloco.patching import only_when
-from lightning_diloco.trainer.compat import callbacks as private
-from lightning_diloco.trainer.compat.restarts import fresh_metrics, known_metrics
+from lightning_diloco.patches import Patch
+from lightning_diloco.trainer.compat.trainer_state import fresh_metrics, known_metrics
+from lightning_diloco.trainer.namespaces import either
 from lightning_diloco.trainer.stock_callbacks import of_kind
 
 # Changes whenever the global weights do: the step of the last sync, and how often hooks have replaced them.
@@ -22,7 +22,11 @@ UNTRAINED = (0, 0)
 
 
 class Scores:
-    def __init__(self, trainer: Trainer, version: Callable[[], Version], saved: dict[str, Any]) -> None:
+    def __init__(
+        self, trainer: Trainer, version: Callable[[], Version], saved: dict[str, Any], patches: ExitStack
+    ) -> None:
+        self._patches = patches
+        self._schedulers: list[ReduceLROnPlateau] = []
         self._trainer, self._version = trainer, version
         # Of the latest validation: the weights that it scored, whether they were new, and what it logged.
         self._scored: Version = saved.get("scored", UNTRAINED)
@@ -51,12 +55,28 @@ class Scores:
     def end_validation(self) -> None:
         self._names = list(fresh_metrics(self._trainer))
 
-    def patches(self) -> Iterator[AbstractContextManager[None]]:
+    def watch_callbacks(self) -> None:
+        """Only the judging is skipped. The callbacks' hooks do more, such as keeping last.ckpt."""
         for callback in of_kind(self._trainer, EarlyStopping, ModelCheckpoint):
             if callback.monitor is not None:
-                yield private.judging_only_when(callback, partial(self._counts_for_callback, callback))
-        # On the class, because a scheduler's own attributes go into its `state_dict`.
-        yield only_when(ReduceLROnPlateau, "step", self._counts_for_scheduler)
+                is_stopper = isinstance(callback, either(EarlyStopping))
+                patch = Patch.EARLY_STOPPING_CHECK if is_stopper else Patch.CHECKPOINT_RANKING
+                counts = partial(self._counts_for_callback, callback)
+                self._patches.enter_context(patch.wrap(callback, partial(_call_if, counts)))
+
+    def watch_schedulers(self) -> None:
+        """Call before scores are used. A module or callback may keep a plateau scheduler that it steps by hand."""
+        trainer: Any = self._trainer
+        held = [config.scheduler for config in trainer.lr_scheduler_configs]
+        for owner in (trainer.lightning_module, *trainer.callbacks):
+            for value in vars(owner).values():
+                held += value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
+        for scheduler in held:
+            if isinstance(scheduler, ReduceLROnPlateau) and scheduler not in self._schedulers:
+                self._schedulers.append(scheduler)
+                counts = partial(self._counts_for_scheduler, scheduler)
+                self._patches.enter_context(Patch.PLATEAU_STEP.wrap(scheduler, partial(_call_if, counts)))
+                self._patches.enter_context(Patch.PLATEAU_STATE.wrap(scheduler, _state_without_patches))
 
     def _counts_for_callback(self, callback: Any, *_: Any) -> bool:
         value = self._trainer.callback_metrics.get(callback.monitor)
@@ -88,3 +108,13 @@ class Scores:
             return False
         self._counted[reader] = version, value
         return True
+
+
+def _call_if(condition: Callable[..., bool], method: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    if condition(*args, **kwargs):
+        method(*args, **kwargs)
+
+
+def _state_without_patches(state_dict: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    patched = Patch.PLATEAU_STEP.attribute, Patch.PLATEAU_STATE.attribute
+    return {name: value for name, value in state_dict().items() if name not in patched}

@@ -6,13 +6,19 @@ from functools import partial
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import BaseFinetuning, ModelCheckpoint, Timer, WeightAveraging
+from lightning.pytorch.callbacks import (
+    BaseFinetuning,
+    Checkpoint,
+    EarlyStopping,
+    ModelCheckpoint,
+    Timer,
+    WeightAveraging,
+)
 
-from lightning_diloco.outer.loop import Loop
-from lightning_diloco.patching import Around, do_nothing, replaced
+from lightning_diloco.engine.loop import Loop
+from lightning_diloco.patches import Around, Patch, do_nothing, has_own_attribute
 from lightning_diloco.trainer.compat import callbacks as private
-from lightning_diloco.trainer.compat.loops import hook_owners
-from lightning_diloco.trainer.namespaces import either
+from lightning_diloco.trainer.namespaces import counterpart, either
 
 _OURS = ("lightning", "pytorch_lightning", "lightning_diloco")
 _TOUCH_WEIGHTS = (WeightAveraging, BaseFinetuning)
@@ -39,8 +45,15 @@ def acts_in(owner: object, hook: str) -> bool:
     """Whether a callback or module has such a hook, and it may read or write the weights."""
     definer = next((kind for kind in type(owner).__mro__ if hook in vars(kind)), Callback)
     is_inherited = definer.__module__.partition(".")[0] in _OURS and not issubclass(definer, either(*_TOUCH_WEIGHTS))
-    # A ModelCheckpoint has one of its own only from `StockCallbacks`.
-    return not is_inherited or (hook in vars(owner) and not isinstance(owner, either(ModelCheckpoint, Timer)))
+    return not is_inherited or has_own_attribute(owner, hook)
+
+
+def hook_owners(trainer: Trainer, hook: str) -> list[object]:
+    """The callbacks and the module, in the order in which Lightning calls them."""
+    callbacks: list[object] = trainer.callbacks  # type: ignore[attr-defined]
+    monitors = counterpart(EarlyStopping, trainer), counterpart(Checkpoint, trainer)
+    late = [each for each in callbacks if hook == "on_train_epoch_end" and isinstance(each, monitors)]
+    return [*(each for each in callbacks if each not in late), trainer.lightning_module, *late]
 
 
 def anyone_acts_in(trainer: Trainer, *hooks: str) -> bool:
@@ -59,17 +72,17 @@ class StockCallbacks:
         trainer = self._trainer
         # These two would broadcast their clocks after every batch. The timer's verdict travels in the header instead.
         for timer in of_kind(trainer, Timer):
-            yield replaced(timer, "on_train_batch_end", do_nothing)
+            yield Patch.TIMER_BATCH_END.wrap(timer, do_nothing)
         for saver in of_kind(trainer, ModelCheckpoint):
-            yield replaced(saver, "on_train_batch_end", partial(self._after_batch, saver, saver.on_train_batch_end))
+            yield Patch.CHECKPOINT_BATCH_END.wrap(saver, partial(self._after_batch, saver))
             if not is_stock(saver):
-                yield private.around_saving(saver, saving)
+                yield Patch.CHECKPOINT_SAVE.surround(saver, saving)
         for averager in of_kind(trainer, WeightAveraging):
             # Its copy of the model dates from before the replicas were made equal.
             if private.average_model(averager).n_averaged == 0:
                 with self._loop.global_weights():
                     private.average_model(averager).module.load_state_dict(trainer.lightning_module.state_dict())
-            yield replaced(averager, "on_train_batch_end", partial(self._average_at_rounds_end, averager))
+            yield Patch.AVERAGING_BATCH_END.wrap(averager, partial(self._average_at_rounds_end, averager))
 
     def _ends_round(self) -> bool:
         return self._synced() and (self._loop.finished or self._loop.synced_at[-1] == self._loop.steps)

@@ -16,45 +16,49 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import override
 
+from lightning_diloco.algorithm.settings import OptimizerCallable, Settings
 from lightning_diloco.checkpoint import pickles
 from lightning_diloco.checkpoint.optimizers import note_whole_order
-from lightning_diloco.checkpoint.rank_snapshot import LiveRun
+from lightning_diloco.checkpoint.rank_snapshot import SaveContents
 from lightning_diloco.checkpoint.saver import Saver
-from lightning_diloco.checkpoint.sources import CheckpointSource, Destination, open_source
+from lightning_diloco.checkpoint.sources import CheckpointSource, ResumeTarget, open_source, take_loader_states
 from lightning_diloco.checkpoint.storage_waits import gather_from_storage
-from lightning_diloco.checkpoint.stored_weights import read_main
+from lightning_diloco.checkpoint.stored_weights import is_hyperparameter_key, read_main
 from lightning_diloco.comm.context import DEFAULT_TIMEOUT, Context, check_timeout
 from lightning_diloco.comm.groups import Groups, gather_or_raise
+from lightning_diloco.comm.tensors import process_groups_of
 from lightning_diloco.comm.topology import Topology
-from lightning_diloco.exchange.store.options import StoreExchange, check_exchange
-from lightning_diloco.outer.loop import Loop
-from lightning_diloco.outer.settings import OptimizerCallable, Settings
-from lightning_diloco.patching import do_nothing, replaced
+from lightning_diloco.engine.loop import Loop
+from lightning_diloco.patches import Patch, do_nothing, replaced
 from lightning_diloco.replica.agreement import require_same
 from lightning_diloco.replica.ddp import unknown_options
 from lightning_diloco.replica.layout import Layout
 from lightning_diloco.replica.pipeline.microbatches import Batch
 from lightning_diloco.replica.pipeline.runner import LossFunction, Pipeline, run_unsplit
 from lightning_diloco.replica.replica import Replica
+from lightning_diloco.replica.scope import modules_in_replica
 from lightning_diloco.replica.ties import TensorAttribute, tied_attributes
 from lightning_diloco.replica.zero1 import ZeRO1
+from lightning_diloco.startup import connect_ranks
 from lightning_diloco.storage.folder import split_url
-from lightning_diloco.trainer import checks, confinement, startup
+from lightning_diloco.store.options import StoreExchange, check_exchange
+from lightning_diloco.trainer import checks, replica_setup, signals, slurm
 from lightning_diloco.trainer.backward import Backward
 from lightning_diloco.trainer.callback import CallbackMixin, DiLoCoCallback
-from lightning_diloco.trainer.compat import loops, restarts
-from lightning_diloco.trainer.compat.ddp_strategy import OpenDDPStrategy, set_device_mesh
+from lightning_diloco.trainer.compat import loops, trainer_state
+from lightning_diloco.trainer.compat.strategy import OpenDDPStrategy, set_device_mesh
 from lightning_diloco.trainer.fit import Fit, Phase
 from lightning_diloco.trainer.folders import Folders
 from lightning_diloco.trainer.namespaces import ENTRY, namespace_of
-from lightning_diloco.trainer.preemption import signals, slurm
-from lightning_diloco.trainer.preemption.exit import while_spawning
+from lightning_diloco.trainer.preemption import while_spawning
 from lightning_diloco.trainer.saves import Saves
 from lightning_diloco.trainer.stock_callbacks import of_kind
 
 T = TypeVar("T")
+# The entries of Lightning's checkpoint that hold weights.
+_WEIGHTS = ("state_dict", "current_model_state")
 # What exists only in the ranks' processes.
-_PER_PROCESS = ("_groups", "_saver", "_folders", "_source", "_replica", "_backward", "_fit")
+_PER_PROCESS = ("_groups", "_saver", "_folders", "_source", "_replica", "_backward", "_fit", "_is_in_entry_point")
 
 
 class StrategyMixin(OpenDDPStrategy):
@@ -96,6 +100,7 @@ class StrategyMixin(OpenDDPStrategy):
     _replica: Replica | None = None
     _backward: Backward
     _fit: Fit | None = None
+    _is_in_entry_point = False
 
     def __init__(
         self,
@@ -257,17 +262,26 @@ class StrategyMixin(OpenDDPStrategy):
     @contextmanager
     def around_entry_point(self, trainer: Trainer) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(restarts.resolving_paths(trainer, self._open_checkpoint))
+            stack.enter_context(replaced(self, "_is_in_entry_point", True))
             if trainer.state.fn == TrainerFn.FITTING:
                 self._fit, self._saver = Fit(trainer, self.settings, self.exchange), None
+                stack.enter_context(loops.driving(trainer, self._fit))
                 stack.enter_context(self._fit.running())
-                stack.callback(self._until_teardown.close)  # patches end in order, also when an error skips `teardown`
+            stack.callback(self._until_teardown.close)  # so that patches end in order, also after an error
             try:
                 yield
             finally:
                 self._source = None
                 if self._saver:
                     self._saver.abandon()
+        # After an error the `on_exception` hooks still need the groups, and the `teardown` after them closes these.
+        self._close_groups(has_failed=False)
+
+    def _close_groups(self, has_failed: bool) -> None:
+        """A sharded model keeps the groups of its mesh. DDP's default process group stays too."""
+        self.ddp_options.pop("process_group", None)
+        if self._groups is not None and self._groups.is_open:
+            self._groups.close(has_failed=has_failed, keep=process_groups_of(self.module))
 
     @override
     def around_spawning(self, forward_signal: Callable[[int], None]) -> AbstractContextManager[object]:
@@ -276,9 +290,10 @@ class StrategyMixin(OpenDDPStrategy):
     @override
     def setup_distributed(self) -> None:
         self.set_world_ranks()
-        self._groups = self._groups or startup.connect_ranks(self, self.layout, self.settings, self.timeout)
+        self._groups = self._groups or connect_ranks(self, self.layout, self.topology, self.settings, self.timeout)
+        self._groups.open()
         super().setup_distributed()
-        startup.give_device_mesh(self.module, self.groups, self.root_device.type)
+        replica_setup.give_device_mesh(self.module, self.groups, self.root_device.type)
 
     @override
     def setup_environment(self) -> None:
@@ -318,13 +333,13 @@ class StrategyMixin(OpenDDPStrategy):
         self._replica = replica = Replica(self.module, self.layout, self.groups, self.root_device)
         checks.check_model(replica, self.spawns, self._was_built_empty)
         tied, self._tied_before_sharding = self._tied_before_sharding, []
-        startup.prepare_replica(self, replica, tied, self._source)
+        replica_setup.prepare_replica(self, replica, tied, self._source)
 
         self._backward = Backward(trainer, replica, self._wrap_in_ddp)
         self._until_teardown.enter_context(self._backward.installed())
         if self._is_fitting:
             self.current_fit.setup(replica, Saves(trainer, self.saver, self._folders), self._source)
-            self._until_teardown.enter_context(confinement.comm_hook_in_replica(self, replica))
+            self._until_teardown.enter_context(self._backward.comm_hook_in_replica(self))
             self.configure_ddp()
             gather_or_raise(self.groups.world, lambda: self.setup_optimizers(trainer))
         self.setup_precision_plugin()
@@ -369,10 +384,12 @@ class StrategyMixin(OpenDDPStrategy):
                 self._replica.release()
             if self._replica is not None and self._replica.has_dtensors:
                 # A DTensor belongs on its mesh's device.
-                self._until_teardown.enter_context(replaced(self.module, "cpu", do_nothing))
+                self._until_teardown.enter_context(Patch.MODULE_TO_CPU.replace(self.module, do_nothing))
             elif self.lightning_module is not None:
                 set_device_mesh(self.module, None)
             super().teardown()
+        if not self._is_in_entry_point:
+            self._close_groups(has_failed=True)
 
     @property
     def _is_fitting(self) -> bool:
@@ -383,8 +400,7 @@ class StrategyMixin(OpenDDPStrategy):
     @override
     def on_train_start(self) -> None:
         self.current_fit.start_training()
-        parts = self.module.trainer, _ready(self._replica), _ready(self.loop)
-        self._until_teardown.enter_context(confinement.steps_in_replica(*parts))
+        self._until_teardown.enter_context(modules_in_replica(self.module, self.groups))
         self._source = None
 
     @override
@@ -421,18 +437,24 @@ class StrategyMixin(OpenDDPStrategy):
         with _ready(self._replica).forward_only():
             return super().predict_step(*args, **kwargs)
 
-    # Collectives
+    # Collectives. Once a run's groups are closed, those over all ranks use the default group, as they do under DDP.
 
     @override
     def barrier(self, *args: Any, **kwargs: Any) -> None:
-        if self._groups is not None:
-            self.meet("a barrier")
-            self.groups.world.barrier().wait()
+        if self._groups is None:
+            return
+        if not self._groups.is_open:
+            super().barrier(*args, **kwargs)
+            return
+        self.meet("a barrier")
+        self.groups.world.barrier().wait()
 
     @override
     def broadcast(self, obj: T, src: int = 0) -> T:
         if self._groups is None:
             return obj
+        if not self._groups.is_open:
+            return super().broadcast(obj, src)
         self.meet("a broadcast")
         return self.groups.world.broadcast_object(obj, src)
 
@@ -440,8 +462,9 @@ class StrategyMixin(OpenDDPStrategy):
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         if self._groups is None:
             return decision
-        self.meet("a joint decision")
-        votes = self.groups.world.gather_objects(bool(decision))
+        with self.groups.opened():
+            self.meet("a joint decision")
+            votes = self.groups.world.gather_objects(bool(decision))
         return False not in votes if all else True in votes
 
     @override
@@ -450,9 +473,10 @@ class StrategyMixin(OpenDDPStrategy):
             return super().reduce(tensor, group, reduce_op)
         context = self._data_ranks()
         op: Any = str(reduce_op or "sum").rpartition(".")[2].lower()
-        if op not in ("mean", "avg", "sum", "max", "min"):
-            return super().reduce(tensor, context.group, reduce_op)
-        context.all_reduce(tensor, "sum" if op in ("mean", "avg") else op).wait()
+        with self.groups.opened():
+            if op not in ("mean", "avg", "sum", "max", "min"):
+                return super().reduce(tensor, context.group, reduce_op)
+            context.all_reduce(tensor, "sum" if op in ("mean", "avg") else op).wait()
         return tensor.copy_(tensor / context.size) if op in ("mean", "avg") and context.size > 1 else tensor
 
     @override
@@ -466,7 +490,8 @@ class StrategyMixin(OpenDDPStrategy):
                 "`all_gather` in a training step covers one replica, so a loss that is built on it sees fewer samples "
                 "than under DDP. Raise `ranks_per_replica` or the batch size if that matters."
             )
-        return context.peers.wait("an all-gather", partial(super().all_gather, tensor, context.group, sync_grads))
+        with self.groups.opened():
+            return context.peers.wait("an all-gather", partial(super().all_gather, tensor, context.group, sync_grads))
 
     def _data_ranks(self) -> Context:
         """One rank for each shard of the data: of this replica while it trains, and of all replicas otherwise."""
@@ -477,18 +502,18 @@ class StrategyMixin(OpenDDPStrategy):
 
     @override
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        self.meet("a save")
-        if self.loop is None or self.loop.finished or _ready(self._replica).is_sharded:
+        if self.loop is None or self.loop.finished:
             return super().lightning_module_state_dict()
-        return self.loop.swap.state_dict()
+        with self.groups.opened():
+            self.meet("a save")
+            is_sharded = _ready(self._replica).is_sharded
+            return super().lightning_module_state_dict() if is_sharded else self.loop.swap.state_dict()
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         if self._groups is not None:
-            replica = self._replica or Replica(self.module, self.layout, self.groups, self.root_device)
-            progress = self._fit.progress if self._fit else dict
-            run = LiveRun(replica, self.optimizers, (self.loop or self).settings, self.loop, progress, slurm.job_id())
-            self.saver.save(run, checkpoint, os.fspath(filepath), storage_options)
+            with self.groups.opened():
+                self.saver.save(self._contents_of(checkpoint), os.fspath(filepath), storage_options)
             return
         if self.spawns:
             rank_zero_warn(
@@ -498,11 +523,34 @@ class StrategyMixin(OpenDDPStrategy):
         folder, name = split_url(filepath, storage_options)
         folder.write(name, pickles.dumps(checkpoint))
 
+    def _contents_of(self, checkpoint: dict[str, Any]) -> SaveContents:
+        replica = self._replica or Replica(self.module, self.layout, self.groups, self.root_device)
+        main = {key: value for key, value in checkpoint.items() if key != "optimizer_states"}
+        own = {key: value for key, value in main.items() if key not in _WEIGHTS and not is_hyperparameter_key(key)}
+        return SaveContents(
+            step=checkpoint["global_step"],
+            main=main,
+            settings=(self.loop or self).settings,
+            replica=replica,
+            loop=self.loop,
+            optimizers=self.optimizers,
+            optimizer_states=checkpoint.get("optimizer_states"),
+            own_entries=own,
+            progress=partial(self._progress, checkpoint),
+            slurm_job=slurm.job_id(),
+        )
+
+    def _progress(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        take_loader_states(checkpoint)  # the position in the data that the fit records takes their place
+        return self.current_fit.progress()
+
     @override
     def remove_checkpoint(self, filepath: Any) -> None:
-        self.saver.remove(os.fspath(filepath))
+        with self.groups.opened():
+            self.saver.remove(os.fspath(filepath))
 
-    def _open_checkpoint(self, path: str | None, weights_only: bool | None) -> str | None:
+    @override
+    def open_checkpoint(self, path: str | None, weights_only: bool | None) -> str | None:
         found = self._folders.resolve(path)
         if found is None:
             return None
@@ -510,8 +558,8 @@ class StrategyMixin(OpenDDPStrategy):
             self._fit = None  # the model no longer holds what it trained
 
         def read() -> None:
-            to = Destination(self.module, self.layout, self.groups, self.settings, self._is_fitting)
-            self._source = open_source(to, found, trusted=weights_only is False)
+            to = ResumeTarget(self.layout, self.groups, self.settings, self._is_fitting)
+            self._source = open_source(to, found, weights_only is False, self.module)
 
         gather_from_storage(self.groups.world, read, f"read {found.url}")
         self.saver.note_resumed(found.url, found.manifest)
@@ -535,7 +583,7 @@ class StrategyMixin(OpenDDPStrategy):
         source, replica = _ready(self._source), _ready(self._replica)
         if source.uncounted_steps:
             # First, so that the stored learning rate replaces the one that the schedulers arrive at.
-            loops.skip_steps(self.module.trainer, source.uncounted_steps)
+            trainer_state.skip_steps(self.module.trainer, source.uncounted_steps)
         gather_or_raise(self.groups.world, lambda: source.load_optimizers(replica, self.optimizers))
 
     def __getstate__(self) -> dict[str, Any]:

@@ -10,11 +10,11 @@ from functools import partial
 import pytest
 import s3fs
 
-from lightning_diloco import load_global_weights
+from lightning_diloco import load_global_weights, tasks
 from lightning_diloco.checkpoint.catalog import Catalog
 from lightning_diloco.command.main import main
 from lightning_diloco.storage import folder as storage
-from lightning_diloco.storage import retries, tasks
+from lightning_diloco.storage import retries
 from lightning_diloco.storage.folder import Folder, crc32_checksum
 from lightning_diloco.storage.retries import RetryPolicy
 from tests.checkpoint.runs import At, saves_in, train
@@ -163,11 +163,11 @@ def test_a_file_that_is_replaced_during_its_download_is_not_mixed(bucket, proxy,
     monkeypatch.setattr(storage, "PART_BYTES", 1000)
     bucket.write("big", os.urandom(3000))
     held = proxy.pause(method="GET", after=1)
-    download = tasks.StorageTask(partial(Folder(bucket.url).read, "big"))
+    download = tasks.Task(partial(Folder(bucket.url).read, "big"))
     wait_until(lambda: held.hits, "the second range")
     bucket.write("big", new := os.urandom(3000))
     proxy.resume()
-    assert download.ended.wait(60) and download.result() == new
+    assert download.join(60) and download.result() == new
 
 
 def test_a_broken_connection_is_not_taken_for_a_damaged_ckpt(bucket, proxy, hurried):
@@ -191,10 +191,10 @@ def test_renewed_session_keys_are_read_again(bucket, proxy, hurried, monkeypatch
     issue("first-token")
     folder.write("file", b"1")
     refusals = proxy.fail(400, header="first-token")
-    write = tasks.StorageTask(partial(folder.write, "file", b"2"))
-    wait_until(lambda: refusals.hits > 3 or write.ended.is_set(), "more refusals than an operation has tries")
+    write = tasks.Task(partial(folder.write, "file", b"2"))
+    wait_until(lambda: refusals.hits > 3 or write.done(), "more refusals than an operation has tries")
     issue("second-token")
-    assert write.ended.wait(60) and write.error is None and bucket.read("file") == b"2"
+    assert write.join(60) and write.exception() is None and bucket.read("file") == b"2"
     proxy.fail(400, header="second-token")
     issue("third-token")
     assert folder.read("file") == b"2"

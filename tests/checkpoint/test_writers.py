@@ -12,7 +12,7 @@ from lightning_diloco.checkpoint import claim
 from lightning_diloco.checkpoint.claim import WriterClaim
 from lightning_diloco.command.main import main
 from lightning_diloco.storage.folder import Folder
-from lightning_diloco.storage.tasks import StorageTask
+from lightning_diloco.tasks import Task
 from tests.checkpoint.runs import ROUNDS, At, die, saves_in, train
 from tests.ranks import Job, assert_all_fail, launch, run, succeeded
 from tests.rigs.tools import wait_until
@@ -115,23 +115,23 @@ def other_hosts(monkeypatch):
 
 def test_of_jobs_that_start_at_once_one_wins(bucket, other_hosts):
     claims = [WriterClaim(Folder(bucket.url), is_brief=False) for _ in range(3)]
-    attempts = [StorageTask(each.acquire) for each in claims]
-    assert all(attempt.ended.wait(120) for attempt in attempts)
+    attempts = [Task(each.acquire) for each in claims]
+    assert all(attempt.join(120) for attempt in attempts)
     for each in claims:
         each.release()
-    assert sorted(type(attempt.error).__name__ for attempt in attempts) == ["FileExistsError"] * 2 + ["NoneType"]
+    assert sorted(type(attempt.exception()).__name__ for attempt in attempts) == ["FileExistsError"] * 2 + ["NoneType"]
     wait_until(lambda: not bucket.names(), "the claim to be given up")
 
 
 def test_a_brief_claim_is_waited_for(tmp_path, other_hosts):
     first, second = (WriterClaim(Folder(tmp_path), is_brief=True) for _ in range(2))
     first.acquire()
-    attempt = StorageTask(second.acquire)
+    attempt = Task(second.acquire)
     wait_until(lambda: [path for path in tmp_path.glob("*.beat") if path.read_bytes() != b"0"], "two beats")
     first.check()
-    assert not attempt.ended.is_set()
+    assert not attempt.done()
     first.release()
-    assert attempt.ended.wait(60) and attempt.error is None
+    assert attempt.join(60) and attempt.exception() is None
     second.release()
 
 
@@ -149,11 +149,11 @@ def test_a_commit_that_an_outage_held_up_spares_the_successor(bucket, proxy, oth
     bucket.write("save", b"old")
     held = proxy.pause(method="HEAD", path="save")
     proxy.fail(403, times=1, method="PUT", path="last.ckpt")
-    commit = StorageTask(partial(folder.copy, "save", "last.ckpt", own.check))
+    commit = Task(partial(folder.copy, "save", "last.ckpt", own.check))
     wait_until(lambda: held.hits, "the copy")
     bucket.delete(*[name for name in bucket.names() if name.endswith(".claim")])
     bucket.write("last.ckpt", b"new")
     proxy.resume()
-    assert commit.ended.wait(60) and "taken the folder over" in str(commit.error)
+    assert commit.join(60) and "taken the folder over" in str(commit.exception())
     own.release()
     assert bucket.read("last.ckpt") == b"new"

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from lightning_diloco import OuterLoop
 from lightning_diloco.comm import Context, sockets
-from lightning_diloco.comm.failures import explain_failure
+from lightning_diloco.comm.peer_waits import explain_failure
 from tests.checkpoint.runs import saves_in
 from tests.ranks import PROCESSES, assert_all_fail, join_process_group, launch, own_rank, run, succeeded
 from tests.rigs.firewall import firewall
@@ -60,29 +60,31 @@ def test_without_timely_probes_it_does_not(tmp_path):
     assert not saves_in(tmp_path) and between.dropped
 
 
-def connections_without_probes(host):
-    """As the kernel reports them. A connection with data under way shows another timer for a moment."""
+def has_probes(host):
+    """For each connection, as the kernel reports it. One with data under way shows another timer for a moment."""
     listing = subprocess.run(host.command("ss", "-Htno", "state", "established"), capture_output=True, check=True)
-    lines = listing.stdout.decode().splitlines()
-    assert len(lines) >= 5
-    return [line for line in lines if "timer:(keepalive," not in line or "min" in line]
+    return {tuple(line.split()[2:4]): "timer:(keepalive," in line for line in listing.stdout.decode().splitlines()}
 
 
-def connect_lazily(link, keep_alive_seconds):
-    sockets.KEEP_ALIVE_SECONDS = keep_alive_seconds
+def connect_lazily(link):
     host = link.enter()
     join_process_group()
-    loop = OuterLoop(OneWeight(), sync_every=1)
-    loop.step()
-    dist.barrier(dist.new_group())
     dist.barrier()
-    wait_until(lambda: not connections_without_probes(host), "keep-alive on every connection", 30)
+    dist.barrier(dist.new_group())
+    users = has_probes(host)
+    loop = OuterLoop(OneWeight(), sync_every=1)
+    before_the_sync = has_probes(host)
+    loop.step()
+    of_the_sync = has_probes(host).keys() - before_the_sync.keys()
+    assert of_the_sync
+    wait_until(lambda: all(map(has_probes(host).get, of_the_sync)), "keep-alive on the sync's connections", 30)
+    assert {ends: has_probes(host)[ends] for ends in users} == users
     Context().barrier().wait()
 
 
-def test_groups_that_are_the_users_or_connect_on_first_use_are_kept_alive_too(link):
-    assert sockets.KEEP_ALIVE_SECONDS <= 30  # once for the next scan, and once for the first probe
-    run(connect_lazily, 2, link, 1, nodes=2, env={"TORCH_GLOO_LAZY_INIT": "1"})
+def test_connections_that_are_made_on_first_use_are_kept_alive_and_the_users_groups_are_left_alone(link):
+    assert sockets.KEEP_ALIVE_SECONDS <= 30
+    run(connect_lazily, 2, link, nodes=2, env={"TORCH_GLOO_LAZY_INIT": "1"})
 
 
 class IsReset(OneWeight):

@@ -15,7 +15,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
 
-from lightning_diloco import StoreExchange
+from lightning_diloco import StoreExchange, tasks
 from lightning_diloco.comm import Context, peer_watchdog
 from lightning_diloco.comm.world import join_world
 from tests.checkpoint.runs import At
@@ -42,7 +42,7 @@ def part(absent=1, impatient=True):
         time.sleep(600)
     if impatient:
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
-        peer_watchdog.REPORT_AFTER_SECONDS, peer_watchdog._DISCONNECT_AFTER_SECONDS = 0.3, 0.2
+        tasks.NOTICE_SECONDS, peer_watchdog._DISCONNECT_AFTER_SECONDS = 0.3, 0.2
         logging.getLogger("lightning_diloco").addHandler(CtrlC())
 
 

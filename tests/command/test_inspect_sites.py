@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from lightning_diloco.command.main import main
-from lightning_diloco.exchange.store import describe_sites
+from lightning_diloco.store.reading import describe_sites
 from tests.ranks import succeeded
 from tests.rigs.tools import wait_until
 from tests.store.sites import Worked, await_file, start, wait_for_step

@@ -12,7 +12,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightning_diloco import OuterLoop, StoreExchange, ZeRO1, load_global_weights
 from lightning_diloco.command.main import main
-from lightning_diloco.exchange import prediction
+from lightning_diloco.tuning import cost_model
 from tests.fabric.loops import FAST, Usual, Weight, Worked, make_fabric, warnings_in
 from tests.ranks import run
 from tests.training import WORKED, Regressor, assert_identical, make_trainer, weights_of
@@ -86,7 +86,7 @@ def test_a_local_save_resumes_within_an_accumulation(tmp_path, capsys):
 
 
 def tuned(url):
-    prediction._NEGLIGIBLE_SECONDS = 5  # so that a busy machine chooses alike each time
+    cost_model._NEGLIGIBLE_SECONDS = 5  # so that a busy machine chooses alike each time
     for at in (2, 7):  # before and after the choice
         resume_exactly(f"{url}/{at}.ckpt", {"tune": True, "sync_every": 6}, at)
     loop = Usual(make_fabric("diloco_auto")).train(4)

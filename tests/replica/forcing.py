@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from unittest import mock
 
 import torch
+import torch.distributed as dist
+from lightning.pytorch.loops import _TrainingEpochLoop
 from torch import nn
 from torch.distributed.tensor import _random as dtensor_random
 
@@ -57,5 +59,19 @@ def observed(scenario, *args, **kwargs):
     return result, [str(warning.message) for warning in caught]
 
 
-def about_the_world(messages):
-    return [message for message in messages if "A collective over all ranks" in message]
+@contextmanager
+def steps_that_use_the_world():
+    """Yields a list that gets each batch in which a collective ran on the default group, but for an epoch's last."""
+
+    def count():
+        return dist.group.WORLD._get_backend(torch.device("cpu"))._get_sequence_number_for_group()
+
+    def advance(loop, fetcher, stock=_TrainingEpochLoop.advance):
+        before = count()
+        stock(loop, fetcher)
+        if count() > before and not loop.trainer.is_last_batch:
+            found.append(loop.total_batch_idx)
+
+    found = []
+    with mock.patch.object(_TrainingEpochLoop, "advance", advance):
+        yield found

@@ -10,7 +10,8 @@ from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_diloco.comm.tensors import local, local_offset
+from lightning_diloco.comm.parts import Shard
+from lightning_diloco.comm.tensors import local
 from tests.ranks import run
 from tests.training import make_trainer
 
@@ -112,7 +113,7 @@ class Tiny(L.LightningModule):
 
 def parts_of(model):
     """This rank's `state_dict`, as (whole shape, offset, local part) by name."""
-    return {name: (v.shape, local_offset(v), local(v).cpu().clone()) for name, v in model.state_dict().items()}
+    return {name: (v.shape, Shard.of(v).offset, local(v).cpu().clone()) for name, v in model.state_dict().items()}
 
 
 def assemble(ranks_parts):

@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 
 from lightning_diloco import DiLoCoStrategy, Pipeline, ZeRO1
-from lightning_diloco.comm.backends import cuda_backend_in
 from lightning_diloco.comm.context import Context
-from lightning_diloco.comm.stage_schedule import ActivationSpec, StageSchedule
+from lightning_diloco.comm.world import cuda_backend_in
+from lightning_diloco.replica.pipeline.schedule import ActivationSpec, StageSchedule
 from tests.replica.forcing import root_device_is
 from tests.replica.models import FAST, Tiny, check, fit, run_each, trainer_for
 from tests.training import OneWeight, make_trainer, reference

@@ -1,7 +1,6 @@
 """What would fall back on the world's group stays in the replica, is refused, or gets a warning."""
 
 import copy
-import inspect
 import pickle
 import tempfile
 from functools import cache, partial
@@ -19,7 +18,13 @@ from torch.distributed.tensor import Replicate, ones
 from torchmetrics import SumMetric
 
 from tests.ranks import own_rank
-from tests.replica.forcing import CpuSyncBatchNorm, RegistersHooks, about_the_world, dtensor_rng_tracking, observed
+from tests.replica.forcing import (
+    CpuSyncBatchNorm,
+    RegistersHooks,
+    dtensor_rng_tracking,
+    observed,
+    steps_that_use_the_world,
+)
 from tests.replica.models import FAST, Tiny, fit, run_each, trainer_for
 from tests.training import OneWeight, Regressor, make_trainer, reference, weights_of
 
@@ -41,10 +46,6 @@ def gradients_under(hook, state=None, wrapper=None, layout=DATA):
     options = {"ddp_comm_hook": hook, "ddp_comm_state": state() if state else None, "ddp_comm_wrapper": wrapper}
     make_trainer(RegistersHooks(**FAST, **layout, **options), max_steps=4, limit_val_batches=0).fit(model := Sloped())
     return model.scored
-
-
-def hook_over_the_world(_, bucket):
-    return hooks.allreduce_hook(None, bucket)
 
 
 def hook_that_spares_the_default_group(group, bucket):
@@ -134,10 +135,6 @@ def compute(module):
     module.total.compute()
 
 
-def ask_for_the_log_dir(module):
-    return module.trainer.log_dir
-
-
 def fit_calling(action, hook="training_step", when=lambda trainer: True, **options):
     def call(self, *args):
         if when(self.trainer):
@@ -153,12 +150,6 @@ def fit_calling(action, hook="training_step", when=lambda trainer: True, **optio
         )
 
 
-# name: (what the module does, the operation that is named)
-NOTICED = {
-    "all_reduce": (all_reduce, "gloo:all_reduce"),
-    "a metric": (compute, "gloo:barrier"),
-    "log_dir": (ask_for_the_log_dir, "gloo:broadcast"),
-}
 QUIET = {
     "validation": partial(fit_calling, compute, "validation_step", limit_val_batches=1, val_check_interval=3),
     "an epoch's end": partial(fit_calling, compute, "on_train_epoch_end"),
@@ -170,7 +161,6 @@ QUIET = {
 
 WITH_TWO_RANKS_A_REPLICA = {
     **{name: partial(gradients_under, *options) for name, options in HOOKS.items()},
-    "own hook": partial(gradients_under, hook_over_the_world),
     "across": partial(gradients_under, hooks.allreduce_hook, group_across_replicas),
     "sums": sums,
     "draws": draws,
@@ -182,14 +172,14 @@ WITH_ONE = {
     "post-local optimizer": partial(with_optimizer, post_local_optimizer),
     "ZeRO": partial(with_optimizer, partial(ZeroRedundancyOptimizer, optimizer_class=torch.optim.SGD)),
     "batchnorm": fit_with_sync_batchnorm,
-    **{name: partial(fit_calling, action) for name, (action, _) in NOTICED.items()},
     "once": partial(fit_calling, all_reduce, "on_train_batch_end", lambda trainer: trainer.global_step == 2),
     **QUIET,
 }
 
 
 def observe(name):
-    return observed((WITH_ONE | WITH_TWO_RANKS_A_REPLICA)[name])
+    with steps_that_use_the_world() as batches:
+        return *observed((WITH_ONE | WITH_TWO_RANKS_A_REPLICA)[name]), batches
 
 
 @cache
@@ -204,8 +194,8 @@ def outcomes(name):
 
 def results(name):
     """Of a scenario in which nothing may use the world."""
-    assert about_the_world(outcomes(name)[0][1]) == []
-    return [result for result, _ in outcomes(name)]
+    assert outcomes(name)[0][2] == []
+    return [result for result, *_ in outcomes(name)]
 
 
 @pytest.mark.parametrize("name", HOOKS)
@@ -250,21 +240,10 @@ def test_random_dtensors_involve_only_the_tensor_ranks_which_draw_alike():
     assert torch.equal(first, second) and first.unique().numel() == 3 and others == [None, None]
 
 
-@pytest.mark.parametrize("name", NOTICED)
-def test_a_collective_over_the_world_gets_one_warning_that_names_its_line(name):
-    action, operation = NOTICED[name]
-    lines, start = inspect.getsourcelines(action)
-    (message,), other = (about_the_world(messages) for _, messages in outcomes(name))
-    assert f"{operation}, called by `{action.__name__}` at {__file__}:{start + len(lines) - 1}." in message
-    assert other == []
-
-
-@pytest.mark.parametrize(("name", "words"), [("once", "in step 2"), ("own hook", "`hook_over_the_world`")])
-def test_the_whole_batch_is_watched(name, words):
-    (message,) = about_the_world(outcomes(name)[0][1])
-    assert words in message
+def test_a_collective_of_the_users_own_over_the_world_runs_as_under_ddp():
+    assert [(result, batches) for result, _, batches in outcomes("once")] == [(None, [1])] * 2
 
 
 @pytest.mark.parametrize("name", QUIET)
 def test_where_the_replicas_meet_anyway_the_world_may_be_used(name):
-    assert results(name) == [None, None]
+    assert [result for result, *_ in outcomes(name)] == [None, None]

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from lightning_diloco import DiLoCoCheckpoint, OuterLoop, Pipeline, ZeRO1, load_global_weights
 from lightning_diloco.command.main import main
-from lightning_diloco.exchange.store import read_global_weights
+from lightning_diloco.store.reading import read_global_weights
 from tests.ranks import join_process_group, launch, run, succeeded
 from tests.replica.models import FAST, Tiny, check, parts_of, trainer_for
 from tests.samples.model import STEPS, STREAMING, Targets

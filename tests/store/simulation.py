@@ -10,16 +10,18 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 
-from lightning_diloco.exchange.store.admission import Admission, first_manifest
-from lightning_diloco.exchange.store.clock import Clock, Stopped
-from lightning_diloco.exchange.store.follower import Follower
-from lightning_diloco.exchange.store.pacing import ClosingSync, should_send
-from lightning_diloco.exchange.store.records import Head, Marker, Profile, RunPlan, RunRecord, sha256_checksum
-from lightning_diloco.exchange.store.run_files import RunFiles
-from lightning_diloco.exchange.store.site import Site, SiteOptions
-from lightning_diloco.exchange.store.spool import Spool
-from lightning_diloco.exchange.store.team import Team
-from lightning_diloco.exchange.store.transfers import MergeTask
+from lightning_diloco.storage.clock import Clock
+from lightning_diloco.storage.retries import RETRY_SECONDS
+from lightning_diloco.store.bucket.files import RunFiles
+from lightning_diloco.store.bucket.records import Marker, Profile, RunPlan, RunPosition, RunRecord, sha256_checksum
+from lightning_diloco.store.bucket.spool import Spool
+from lightning_diloco.store.protocol.admission import Admission, first_manifest
+from lightning_diloco.store.protocol.follower import Follower
+from lightning_diloco.store.protocol.pacing import ClosingSync, should_send
+from lightning_diloco.store.protocol.ranks import SingleRank
+from lightning_diloco.store.protocol.site import Site, SiteOptions
+from lightning_diloco.store.protocol.transfers import MergeTask
+from lightning_diloco.tasks import Cancelled
 
 STEPS_PER_SYNC = 6
 
@@ -52,7 +54,7 @@ class World:
             turn.acquire()
             try:
                 action()
-            except Stopped:
+            except Cancelled:
                 pass
             except Exception as error:
                 self.errors.append(error)
@@ -166,7 +168,7 @@ class Chain:
         return [], spool_of({0: self.digest.encode()})
 
 
-class OneRank(Team):
+class OneRank(SingleRank):
     def wait(self, future, meanwhile=None):
         while meanwhile and not future.done():
             self.clock.world.wait_for(future, timeout=2)
@@ -178,6 +180,26 @@ class OneRank(Team):
         return action()
 
     on_first = on_each
+
+
+class Retrying:
+    """Repeats a job's failed requests in virtual time, as a real folder does under a policy with `on_failure`."""
+
+    def __init__(self, job, policy):
+        self._job, self._policy = job, policy
+
+    def __getattr__(self, name):
+        def request(*arguments):
+            for pause in itertools.chain(RETRY_SECONDS, itertools.repeat(RETRY_SECONDS[-1])):
+                try:
+                    return getattr(self._job, name)(*arguments)
+                except FileNotFoundError:
+                    raise
+                except OSError as error:
+                    self._policy.on_failure(str(error))
+                    self._job.sleep(pause)
+
+        return request
 
 
 @dataclass(eq=False)
@@ -212,7 +234,7 @@ class Job(Clock):
             run = admission.find_run()
             follower = Follower(site, OneRank(self), state, site.lease.incarnation)
             if run is None:
-                origin = follower.snapshots.upload(Head(first_manifest(self.replica, plan, 0, "0"), plan))
+                origin = follower.snapshots.upload(RunPosition(first_manifest(self.replica, plan, 0, "0"), plan))
                 run = admission.begin(RunRecord({}, origin, {}, Profile()))
             follower.join(run, admission.settle_plan(run))
             follower.serve(answer := partial(self._answer, site, follower), lambda: None)
@@ -222,7 +244,7 @@ class Job(Clock):
                     self.replica, 0, (sync + 1) * STEPS_PER_SYNC, state.digest, samples=steps, pace=self.pace
                 )
                 uploads = spool_of({n: f"{token} {index} {n} whole".encode() for n in world.slices})
-                follower.offer(sync, marker, uploads, len(world.slices), is_late=steps < STEPS_PER_SYNC)
+                follower.start_sync(sync, marker, uploads, len(world.slices), is_late=steps < STEPS_PER_SYNC)
                 follower.complete(sync)
             follower.end(syncs * STEPS_PER_SYNC, "it is done")
             self.digest = state.digest
@@ -234,7 +256,7 @@ class Job(Clock):
                 follower.leave()
 
     def _answer(self, site, follower):
-        if site.lease.needs and site.lease.needs.popleft():
+        if site.lease.requests and site.lease.requests.popleft():
             follower.snapshots.start(follower.run, follower.head)
 
     def _train(self, site, answer):
@@ -274,7 +296,7 @@ class Job(Clock):
         if seconds:
             self._pass(seconds)
         if self.is_dead or self.is_stopped:
-            raise Stopped
+            raise Cancelled
 
     def spawn(self, action):
         self.world.at(self.world.time, action)
@@ -283,7 +305,7 @@ class Job(Clock):
         def run():
             try:
                 future.set_result(action())
-            except (Exception, Stopped) as error:
+            except (Exception, Cancelled) as error:
                 future.set_exception(error)
 
         future = Future()
@@ -295,7 +317,7 @@ class Job(Clock):
             self.world.wait_for(future)
         self.sleep(0)
         if not future.done():
-            raise Stopped
+            raise Cancelled
         return future.result()
 
     def map(self, function, items, at_once=None):
@@ -303,6 +325,9 @@ class Job(Clock):
 
     def url(self, name=""):
         return f"sim://run/{name}"
+
+    def under(self, policy):
+        return Retrying(self, policy)
 
     def read_at_once(self, name):
         if name.endswith("slice") and name.startswith("snapshots"):
@@ -351,4 +376,4 @@ class Job(Clock):
         while self.world.time < self.frozen_until < math.inf:
             self.world.wait_until(self.frozen_until)
         if self.is_dead:
-            raise Stopped
+            raise Cancelled

@@ -9,7 +9,8 @@ from pathlib import Path
 import lightning as L
 import torch
 
-from lightning_diloco.exchange.store import StoreExchange, describe_run, is_run
+from lightning_diloco.store.options import StoreExchange
+from lightning_diloco.store.reading import describe_run, is_run
 from tests.ranks import Job, succeeded
 from tests.rigs.tools import wait_until
 from tests.training import OneWeight, Regressor, assert_identical, make_trainer, weights_of

@@ -8,7 +8,8 @@ from jsonargparse import ArgumentParser
 from lightning.pytorch.strategies import Strategy
 
 from lightning_diloco import load_global_weights
-from lightning_diloco.exchange.store import StoreExchange, describe_run, read_global_weights
+from lightning_diloco.store.options import StoreExchange
+from lightning_diloco.store.reading import describe_run, read_global_weights
 from tests.system.commands import ROOT, run
 from tests.training import assert_identical
 

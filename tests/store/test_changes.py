@@ -12,8 +12,8 @@ from lightning.pytorch.callbacks import Timer
 from torch import nn
 
 from lightning_diloco import DiLoCoCheckpoint
-from lightning_diloco.exchange.store import describe_run, read_global_weights
 from lightning_diloco.storage.folder import Folder
+from lightning_diloco.store.reading import describe_run, read_global_weights
 from tests.ranks import assert_all_fail, run, succeeded
 from tests.store.sites import FAST, Worked, assert_matches, await_file, both, results, send, start, wait_for_step
 from tests.training import WORKED, Regressor, assert_identical, reference

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from lightning_diloco import DiLoCoCheckpoint, load_global_weights
-from lightning_diloco.exchange.store import describe_run, read_global_weights
-from lightning_diloco.outer.rule import Rule
+from lightning_diloco.algorithm.rule import Rule
 from lightning_diloco.storage.folder import Folder
+from lightning_diloco.store.reading import describe_run, read_global_weights
 from tests.ranks import assert_all_fail, succeeded
 from tests.rigs.proxy import DROP, DROP_REPLY
 from tests.rigs.tools import wait_until

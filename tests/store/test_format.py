@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from lightning_diloco.exchange.store import describe_run, is_run, read_global_weights
+from lightning_diloco.store.reading import describe_run, is_run, read_global_weights
 from tests.store.sites import Worked, both
 from tests.training import WORKED
 
@@ -33,9 +33,15 @@ def test_the_sample_continues(sample):
     first, _ = both(sample, model=Worked, strategy=WORKED, max_steps=6)
     # u = 0.9 * 0.76 + 0.4
     assert first["weights"]["weight"].item() == pytest.approx(-0.2908 - 0.7 * (0.4 + 0.9 * 1.084))
-    # What a site of version 1 reads when it starts, at its next sync, and with its next heartbeat.
-    for name in ("run.json", "syncs/000000002/manifest.json", "replicas/0/3.json", "replicas/1/3.json"):
-        assert json.loads((sample / name).read_text())["version"] == 2
+    assert describe_run(sample)["format_version"] == 2
+
+
+def test_a_run_whose_migration_by_an_earlier_release_was_cut_short_continues(sample):
+    carried_over = Path(__file__).with_name("sample_v2_carried_over")
+    for name in ("syncs/000000002/manifest.json", "replicas/0/3.json", "replicas/1/3.json"):
+        shutil.copy(carried_over / name, sample / name)
+    first, _ = both(sample, model=Worked, strategy=WORKED, max_steps=6)
+    assert first["weights"]["weight"].item() == pytest.approx(-0.2908 - 0.7 * (0.4 + 0.9 * 1.084))
 
 
 def test_a_run_that_was_carried_over_is_extended_without_its_old_files(tmp_path):

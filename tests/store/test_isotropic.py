@@ -5,9 +5,9 @@ import signal
 
 import torch
 
-from lightning_diloco.exchange.store import describe_run, read_global_weights
-from lightning_diloco.exchange.store.payloads import unpack
-from lightning_diloco.outer import rule
+from lightning_diloco.algorithm import rule
+from lightning_diloco.store.reading import describe_run, read_global_weights
+from lightning_diloco.store.tensors.payloads import unpack
 from tests.ranks import assert_all_fail, succeeded
 from tests.store.sites import FAST, assert_matches, both, results, start, wait_for_step
 from tests.training import Regressor, assert_identical, reference

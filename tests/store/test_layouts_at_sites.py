@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from lightning_diloco import DiLoCoCheckpoint, Pipeline, StoreExchange, ZeRO1
-from lightning_diloco.exchange.store import describe_run, read_global_weights
-from lightning_diloco.exchange.store.routing import Extent
 from lightning_diloco.storage.folder import Folder
+from lightning_diloco.store.reading import describe_run, read_global_weights
+from lightning_diloco.store.tensors.routing import Extent
 from tests.checkpoint.runs import At, send_own_group
 from tests.ranks import Job, succeeded
 from tests.replica.models import FAST, Tiny, assemble, check, parts_of, trainer_for

@@ -6,9 +6,9 @@ from itertools import pairwise
 
 import pytest
 
-from lightning_diloco.exchange.store import records
-from lightning_diloco.exchange.store.history import base_of
-from lightning_diloco.exchange.store.run_files import RunFiles
+from lightning_diloco.store.bucket import records
+from lightning_diloco.store.bucket.files import RunFiles
+from lightning_diloco.store.protocol.history import base_of
 from tests.store.simulation import STEPS_PER_SYNC, World
 
 GRACE = 8.0

@@ -8,9 +8,10 @@ from fsspec.implementations.memory import MemoryFileSystem
 from torch import nn
 
 from lightning_diloco import DiLoCoCheckpoint
-from lightning_diloco.exchange.store import StoreExchange, describe_run
-from lightning_diloco.exchange.store.run_files import probe
 from lightning_diloco.storage.folder import Folder
+from lightning_diloco.store.bucket.files import probe
+from lightning_diloco.store.options import StoreExchange
+from lightning_diloco.store.reading import describe_run
 from tests.ranks import Job, assert_all_fail, own_rank
 from tests.rigs.tools import wait_until
 from tests.store.sites import FAST, assert_matches, await_file, both, die, results, send, start, train, wait_for_step

@@ -11,7 +11,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_diloco import OuterLoop, ZeRO1
-from lightning_diloco.exchange.store import StoreExchange, describe_run, read_global_weights
+from lightning_diloco.store.options import StoreExchange
+from lightning_diloco.store.reading import describe_run, read_global_weights
 from tests.ranks import Job, succeeded
 from tests.rigs.tools import wait_until
 from tests.store.sites import FAST, PATIENT, Worked, assert_matches, both, results, start

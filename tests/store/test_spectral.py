@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from lightning_diloco import DiLoCoCheckpoint, OuterLoop, StoreExchange
-from lightning_diloco.exchange.store import describe_run, read_global_weights
-from tests.outer.test_spectral import (
+from lightning_diloco.store.reading import describe_run, read_global_weights
+from tests.algorithm.test_spectral import (
     DEFAULT_RULE,
     SHARDED,
     STEPS,
@@ -20,9 +20,10 @@ from tests.outer.test_spectral import (
 from tests.ranks import Job, assert_all_fail, join_process_group, succeeded
 from tests.reference_rule import ReferenceRule
 from tests.replica.models import check
-from tests.store.sites import PATIENT, assert_matches, both, results, send, start
+from tests.store.sites import PATIENT, assert_matches, both, die, results, send, start, wait_for_step
+from tests.store.test_faults import HASTY, until_member
 from tests.store.test_isotropic import round_otherwise
-from tests.training import Regressor, assert_identical, reference
+from tests.training import Regressor, assert_identical, dataset, reference
 
 # So that both sites have a matrix to merge.
 IN_SLICES = DEFAULT_RULE | {"outer_bucket_mb": 0.001}
@@ -131,3 +132,33 @@ def test_unequal_shares_count_as_fewer_replicas(tmp_path):
 def test_momentum_moves_the_weights_that_int4_rounds_to_zero_but_not_those_that_nobody_moved(tmp_path):
     _, second, third = by_hand_at_two_sites(tmp_path, {"compression": "int4"}, (1, 1))
     assert torch.equal(third == second, pseudo_gradients()[2] == 0)
+
+
+def loss_of(weights):
+    (model := Regressor()).load_state_dict(weights)
+    return model.loss(dataset().tensors).item()
+
+
+def test_a_site_that_is_killed_in_the_opening_comes_back_to_the_same_weights(tmp_path):
+    options = {"store": HASTY, "max_steps": 60, "strategy": IN_SLICES | {"compression": "int4"}}
+    doomed = start(tmp_path, 0, actions={5: die}, **options)
+    wait_for_step(tmp_path, 0)
+    survivor = start(tmp_path, 1, actions={22: partial(until_member, tmp_path, 0)}, **options)
+    assert doomed.wait()[0].error == "died"
+    wait_for_step(tmp_path, 24)
+    first, second = results(start(tmp_path, 0, **options), survivor)
+    assert first["steps"][0] > 24 and first["end"] == 60
+    assert [second["rounds"][n]["members"] for n in (3, 7, 20)] == [1, 1, 2]
+    assert_identical(first["weights"], read_global_weights(tmp_path))
+    assert describe_run(tmp_path)["problems"] == []
+    assert loss_of(first["weights"]) < 0.5 * loss_of(Regressor().state_dict())
+
+
+@pytest.mark.system
+def test_a_slow_site_keeps_up_through_the_opening_and_the_ending(tmp_path):
+    options = {"store": {"grace_seconds": 10}, "max_steps": 90, "strategy": IN_SLICES | {"sync_every": 12}}
+    fast, slow = results(start(tmp_path, 0, pace=0.04, **options), start(tmp_path, 1, pace=0.16, **options))
+    assert len(fast["steps"]) == 90 and len(slow["steps"]) < 60
+    assert all(fast["rounds"][n]["share_0"] > fast["rounds"][n]["share_1"] > 0 for n in (4, 5, 6, 7))
+    assert_identical(fast["weights"], read_global_weights(tmp_path))
+    assert loss_of(fast["weights"]) < 0.5 * loss_of(Regressor().state_dict())

@@ -1,10 +1,8 @@
 """Fails when Lightning changes a private part that `trainer/compat` relies on.
 
-Replacing a private method fails loudly if it is gone, but silently if Lightning no longer calls it there.
+mypy notices an overridden method that is gone, but not if Lightning no longer calls it there.
 """
 
-import inspect
-import re
 from functools import reduce
 
 import lightning as L
@@ -13,11 +11,14 @@ from lightning.fabric.utilities.distributed import DistributedSamplerWrapper, _D
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, Timer, WeightAveraging
 from lightning.pytorch.loops import _FitLoop, _TrainingEpochLoop
 from lightning.pytorch.loops.fetchers import _DataFetcher, _PrefetchDataFetcher
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.plugins import Precision
+from lightning.pytorch.strategies import DDPStrategy, Strategy
 from lightning.pytorch.trainer import call
 from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from lightning.pytorch.utilities import CombinedLoader
+
+from tests.test_patches import assert_uses
 
 # A function of Lightning's, and what it must use, in this order.
 USES = [
@@ -32,15 +33,13 @@ USES = [
     (_CheckpointConnector._select_ckpt_path, "_parse_ckpt_path"),
     (_CheckpointConnector._restore_modules_and_callbacks, "resume_start restore_model"),
     (_FitLoop.run, "setup_data on_run_start on_advance_start advance on_advance_end on_iteration_done"),
-    (_FitLoop.setup_data, "_combined_loader _select_data_fetcher _val_check_time_interval"),
+    (_FitLoop.setup_data, "_combined_loader self._data_fetcher _select_data_fetcher _val_check_time_interval"),
     (_FitLoop.done.fget, "_can_stop_early"),
     (_FitLoop.on_advance_start, "restarted_mid_epoch on_train_epoch_start"),
-    (_FitLoop.restarted_mid_epoch.fget, "_restart_stage RESTARTED_MID_EPOCH"),
     (_FitLoop.on_advance_end, "increment_processed on_train_epoch_end update_lr_schedulers increment_completed"),
     (_FitLoop.on_save_checkpoint, "combined_loader"),
     (_TrainingEpochLoop.run, "reset on_run_start advance on_advance_end"),
     (_TrainingEpochLoop.on_run_start, "is_resuming iter"),
-    (_FitLoop.is_resuming.fget, "_resuming_from_checkpoint"),
     (
         _TrainingEpochLoop.advance,
         "_broadcast_sigterm_tensor increment_processed on_train_batch_end increment_completed",
@@ -62,8 +61,8 @@ USES = [
     (ModelCheckpoint.on_train_epoch_end, "_save_topk_checkpoint"),
     (EarlyStopping.on_validation_end, "_run_early_stopping_check"),
     (EarlyStopping.on_train_epoch_end, "_run_early_stopping_check"),
-    (call._call_callback_hooks, "EarlyStopping Checkpoint profiler.profile hook_name"),
-    (call._call_lightning_module_hook, "profiler.profile hook_name"),
+    (Precision.clip_gradients, "clip_grad_by_value clip_grad_by_norm"),
+    (Strategy.backward, "precision_plugin.backward precision_plugin.post_backward"),
     (_FitLoop.advance, "_data_fetcher"),
     (_TrainingEpochLoop.on_advance_end, "_should_check_val_fx _should_accumulate"),
     (Timer.on_train_batch_end, "_interval _duration"),
@@ -73,8 +72,7 @@ USES = [
 
 @pytest.mark.parametrize(("function", "names"), USES, ids=[function.__qualname__ for function, _ in USES])
 def test_lightning_still_uses(function, names):
-    code = re.sub(r'""".*?"""|#[^\n]*', "", inspect.getsource(function).partition("\n")[2], flags=re.S)
-    assert re.search(".*".join(rf"\b{re.escape(name)}\b" for name in names.split()), code, re.S), code
+    assert_uses(function, names)
 
 
 @pytest.mark.parametrize("path", ["_logger_connector._callback_metrics", "_logger_connector.metrics"])

@@ -38,7 +38,18 @@ class PlateauByHand(StepsByHand, Plateau):
         self.lr_schedulers().step(self.trainer.callback_metrics["weight"])
 
 
-@pytest.mark.parametrize("model", [Plateau, PlateauByHand])
+class PlateauOfItsOwn(OneWeight):
+    def on_train_epoch_start(self):
+        if self.current_epoch == 0:
+            options = {"mode": "max", "factor": 0.5, "patience": 0, "threshold_mode": "abs"}
+            self.plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(self.trainer.optimizers[0], **options)
+
+    def on_train_epoch_end(self):
+        self.plateau.step(self.trainer.callback_metrics["weight"])
+        assert "step" not in self.plateau.state_dict()
+
+
+@pytest.mark.parametrize("model", [Plateau, PlateauByHand, PlateauOfItsOwn])
 def test_a_plateau_scheduler_cuts_the_rate_once_for_each_worse_score(model):
     assert run(fit, 2, model) == [pytest.approx((12, -1.0, 0.025))] * 2
 

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from lightning_diloco.comm.groups import Groups, gather_or_raise
-from lightning_diloco.comm.stage_schedule import SCHEDULES, Activations, ActivationSpec, StageSchedule
 from lightning_diloco.comm.tensors import fsdp_modules, is_dtensor, local, reshard, whole
 from lightning_diloco.comm.topology import check_count
 from lightning_diloco.replica.pipeline.microbatches import Batch, join_outputs
+from lightning_diloco.replica.pipeline.schedule import SCHEDULES, Activations, ActivationSpec, StageSchedule
 from lightning_diloco.replica.pipeline.split import stages_of
 from lightning_diloco.replica.placement import LocalParameter, Tie
 from lightning_diloco.replica.ties import tensor_attributes

@@ -1,1 +1,1 @@
-"""Every use of Lightning's private names, with its reason. tests/trainer/test_compat.py watches them."""
+"""Every use of Lightning's private names. tests/trainer/test_compat.py fails when Lightning changes one of them."""

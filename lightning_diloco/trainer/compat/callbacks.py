@@ -1,16 +1,14 @@
 """The private parts of Lightning's own callbacks."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 from weakref import proxy
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, Timer, WeightAveraging
+from lightning.pytorch.callbacks import ModelCheckpoint, Timer, WeightAveraging
 from torch import nn
+from typing_extensions import override
 
-from lightning_diloco.patching import Around, replaced, wrapped
-from lightning_diloco.trainer.namespaces import AnyModelCheckpoint, either
+from lightning_diloco.trainer.namespaces import AnyModelCheckpoint
 
 
 class QueueingCheckpoint(AnyModelCheckpoint):
@@ -19,10 +17,12 @@ class QueueingCheckpoint(AnyModelCheckpoint):
     queued_saves: list[str]
     queued_removals: list[str]
 
+    @override
     def _save_checkpoint(self, trainer: Trainer, filepath: str) -> None:
         self.queued_saves.append(filepath)
         self._last_global_step_saved, self._last_checkpoint_saved = trainer.global_step, filepath
 
+    @override
     def _remove_checkpoint(self, trainer: Trainer, filepath: str) -> None:
         self.queued_removals.append(filepath)
 
@@ -43,20 +43,6 @@ def announce_save(trainer: Trainer, callback: ModelCheckpoint) -> None:
 def mark_step_saved(callback: ModelCheckpoint, global_step: int) -> None:
     """Lightning doesn't restore this, and would save again in the middle of the next accumulation."""
     callback._last_global_step_saved = global_step
-
-
-def judging_only_when(
-    callback: EarlyStopping | ModelCheckpoint, counts: Callable[[], bool]
-) -> AbstractContextManager[None]:
-    """The hooks also do what must not be left out, such as keeping last.ckpt."""
-    name = "_run_early_stopping_check" if isinstance(callback, either(EarlyStopping)) else "_save_topk_checkpoint"
-    judge = getattr(callback, name)
-    return replaced(callback, name, lambda *args: judge(*args) if counts() else None)
-
-
-def around_saving(callback: ModelCheckpoint, around: Around) -> AbstractContextManager[None]:
-    """Subclasses override this to export the model beside the checkpoint."""
-    return wrapped(callback, "_save_checkpoint", around)
 
 
 def checks_every_step(timer: Timer) -> bool:

@@ -1,126 +1,130 @@
-"""The private parts of Lightning's loops."""
+"""Subclasses of Lightning's loops. They call a `Fit` at the points where Lightning has no hook."""
 
-import math
-from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import Checkpoint, EarlyStopping
+from lightning.pytorch.loops.fetchers import _DataFetcher, _PrefetchDataFetcher
+from typing_extensions import override
 
-from lightning_diloco.patching import Around, do_nothing, replaced, wrapped
-from lightning_diloco.trainer.namespaces import counterpart
+from lightning_diloco.patches import overriding, replaced
+from lightning_diloco.trainer.compat.fetcher import LazyFetcher
+from lightning_diloco.trainer.fit import Fit
+from lightning_diloco.trainer.namespaces import either
 
-
-def without_sigterm_broadcast(trainer: Trainer) -> AbstractContextManager[None]:
-    """Lightning broadcasts a flag to the whole world before every batch, and has no switch for it."""
-    return replaced(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", do_nothing)
-
-
-def without_signal_handlers(trainer: Trainer) -> AbstractContextManager[None]:
-    """Lightning's handlers run collectives at whatever point each rank has reached, and deadlock."""
-    return replaced(trainer._signal_connector, "register_signal_handlers", do_nothing)
-
-
-def around_validation(trainer: Trainer, around: Around) -> AbstractContextManager[None]:
-    """The hooks come too late: the loader has drawn from the RNG, and collectives have run."""
-    return wrapped(trainer.fit_loop.epoch_loop.val_loop, "run", around)
+# `overriding` puts each mixin before the class of the Trainer's own loop, in whichever namespace that is.
+if TYPE_CHECKING:
+    from lightning.pytorch.loops import _EvaluationLoop, _FitLoop, _TrainingEpochLoop
+    from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
+else:
+    _EvaluationLoop = _FitLoop = _TrainingEpochLoop = _SignalConnector = object
 
 
-def around_epoch_start(trainer: Trainer, around: Around) -> AbstractContextManager[None]:
-    """No hook lies after the last `on_train_epoch_start`."""
-    return wrapped(trainer.fit_loop, "on_advance_start", around)
+@contextmanager
+def driving(trainer: Trainer, fit: Fit) -> Iterator[None]:
+    """Make the Trainer's loops call `fit`."""
+    with ExitStack() as stack:
+        stack.enter_context(overriding(trainer, "fit_loop", FitLoop, fit=fit))
+        stack.enter_context(overriding(trainer.fit_loop, "epoch_loop", EpochLoop, fit=fit))
+        stack.enter_context(overriding(trainer.fit_loop.epoch_loop, "val_loop", ValidationLoop, fit=fit))
+        stack.enter_context(overriding(trainer, "_signal_connector", SignalConnector))
+        yield
 
 
-def around_batch(trainer: Trainer, around: Around) -> AbstractContextManager[None]:
-    """No hook comes before a batch is drawn."""
-    return wrapped(trainer.fit_loop.epoch_loop, "advance", around)
+class FitLoop(_FitLoop):
+    fit: Fit
+
+    @override
+    def run(self) -> None:
+        """Lightning has restored its counters by now. If nothing is left to train, it calls no hook."""
+        self.fit.before_training()
+        super().run()
+        self.fit.after_loops()
+
+    @override
+    def on_advance_start(self) -> None:
+        with self.fit.epoch_start():
+            super().on_advance_start()
+
+    @override
+    def on_advance_end(self) -> None:
+        with self.fit.epoch_end():
+            super().on_advance_end()
+
+    @property
+    @override
+    def restarted_mid_epoch(self) -> bool:
+        """If it is true, Lightning leaves out the hooks of the epoch's start."""
+        return self.fit.resumed_phase is not None or super().restarted_mid_epoch
+
+    @property
+    @override
+    def is_resuming(self) -> bool:
+        """If it is true, Lightning doesn't start a new pass over the data."""
+        return self.fit.resumed_phase is not None or super().is_resuming
+
+    @property
+    @override
+    def _data_fetcher(self) -> _DataFetcher | None:
+        return vars(self)["_data_fetcher"]
+
+    @_data_fetcher.setter
+    def _data_fetcher(self, fetcher: _DataFetcher | None) -> None:
+        """A step that takes a `dataloader_iter` has another kind of fetcher, whose position can't be tracked."""
+        is_trackable = isinstance(fetcher, either(_PrefetchDataFetcher))
+        vars(self)["_data_fetcher"] = LazyFetcher(self.fit.data.track) if is_trackable else fetcher
 
 
-def around_each_hook(
-    trainer: Trainer, hooks: Collection[str], around: Callable[[str], AbstractContextManager[object]]
-) -> AbstractContextManager[None]:
-    """Through the profiler, which is told of every call. The owners themselves get copied and pickled."""
-    profile = trainer.profiler.profile  # type: ignore[attr-defined]
+class EpochLoop(_TrainingEpochLoop):
+    fit: Fit
+    _must_validate = False
 
-    @contextmanager
-    def both(action: str, hook: str) -> Iterator[None]:
-        with around(hook), profile(action):
-            yield
+    @override
+    def reset(self) -> None:
+        if self.fit.resumed_phase is None:
+            super().reset()
 
-    def choose(action: str) -> AbstractContextManager[object]:
-        hook = action.rpartition(".")[2]
-        return both(action, hook) if hook in hooks and not action.startswith("[Strategy]") else profile(action)
+    @override
+    def on_run_start(self, data_fetcher: _DataFetcher) -> None:
+        """A resumed epoch first does what was still due after the batch in which it was saved."""
+        super().on_run_start(data_fetcher)
+        phase = self.fit.take_resumed_phase()
+        if phase in ("batch", "validation"):
+            self._skip_next_val = phase == "validation"
+            self.on_advance_end(data_fetcher)
 
-    return replaced(trainer.profiler, "profile", choose)  # type: ignore[attr-defined]
+    @override
+    def advance(self, data_fetcher: _DataFetcher) -> None:
+        self.fit.before_drawing_batch()
+        super().advance(data_fetcher)
 
+    @override
+    def on_advance_end(self, data_fetcher: _DataFetcher) -> None:
+        """This lies between the last `on_train_batch_end` and the decision to validate or stop."""
+        with replaced(self, "_must_validate", self.fit.after_batch()):
+            super().on_advance_end(data_fetcher)
 
-def hook_owners(trainer: Trainer, hook: str) -> list[object]:
-    """The callbacks and the module, in the order in which Lightning calls them."""
-    callbacks: list[object] = trainer.callbacks  # type: ignore[attr-defined]
-    monitors = counterpart(EarlyStopping, trainer), counterpart(Checkpoint, trainer)
-    late = [each for each in callbacks if hook == "on_train_epoch_end" and isinstance(each, monitors)]
-    return [*(each for each in callbacks if each not in late), trainer.lightning_module, *late]
+    @override
+    def _should_check_val_fx(self, data_fetcher: _DataFetcher) -> bool:
+        return self._must_validate or super()._should_check_val_fx(data_fetcher)
 
-
-def is_validation_due(trainer: Trainer) -> bool:
-    fit: Any = trainer.fit_loop
-    return fit.epoch_loop._should_check_val_fx(fit._data_fetcher)
-
-
-def forcing_validation(trainer: Trainer) -> AbstractContextManager[None]:
-    return replaced(trainer.fit_loop.epoch_loop, "_should_check_val_fx", lambda _: True)
-
-
-def raise_global_step(trainer: Trainer, global_step: int) -> None:
-    """Under manual optimization, where it counts the calls of `optimizer.step`."""
-    trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.increment_by(
-        max(0, global_step - trainer.global_step)
-    )
+    @override
+    def _broadcast_sigterm_tensor(self) -> None:
+        """Lightning would broadcast a flag to all replicas before every batch. Ours travels with the next sync."""
 
 
-def around_batch_aftermath(trainer: Trainer, around: Around) -> AbstractContextManager[None]:
-    """No hook lies between the last `on_train_batch_end` and the decision to validate or stop."""
-    return wrapped(trainer.fit_loop.epoch_loop, "on_advance_end", around)
+class ValidationLoop(_EvaluationLoop):
+    fit: Fit
+
+    @override
+    def run(self) -> Any:
+        """The hooks come too late: by then the loader has made random draws, and collectives have run."""
+        with self.fit.validation():
+            return super().run()
 
 
-def around_epoch_end(trainer: Trainer, around: Around) -> AbstractContextManager[None]:
-    """No hook lies between the last `on_train_epoch_end` and the decision to stop."""
-    return wrapped(trainer.fit_loop, "on_advance_end", around)
-
-
-def can_stop_early(trainer: Trainer) -> bool:
-    """Whether `min_steps` and `min_epochs` are met."""
-    return trainer.fit_loop._can_stop_early
-
-
-def batches_seen(trainer: Trainer) -> int:
-    return trainer.fit_loop.epoch_loop.batch_progress.total.ready
-
-
-def train_loaders(trainer: Trainer) -> list[Any]:
-    combined = trainer.fit_loop._combined_loader
-    return [] if combined is None else combined.flattened
-
-
-def validates_by_clock(trainer: Trainer) -> bool:
-    return getattr(trainer, "_val_check_time_interval", None) is not None
-
-
-def skip_steps(trainer: Trainer, count: int) -> None:
-    """Advance `global_step` and the schedulers, as if `count` steps had been trained."""
-    loop, module = trainer.fit_loop.epoch_loop, trainer.lightning_module
-    if module.automatic_optimization:
-        loop.automatic_optimization.optim_progress.optimizer.step.increment_by(count)
-    else:
-        loop.manual_optimization.optim_step_progress.increment_by(count * len(trainer.optimizers))
-    for step in range(loop._batches_that_stepped + 1, loop._batches_that_stepped + count + 1):
-        for config in trainer.lr_scheduler_configs:
-            if config.interval == "step" and not config.reduce_on_plateau and step % config.frequency == 0:
-                module.lr_scheduler_step(config.scheduler, None)
-    loop._batches_that_stepped += count
-    if module.automatic_optimization and 0 < trainer.num_training_batches < math.inf:
-        epochs = trainer.global_step // math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
-        for config in (c for c in trainer.lr_scheduler_configs if c.interval == "epoch" and not c.reduce_on_plateau):
-            for _ in range(getattr(config.scheduler, "last_epoch", epochs), epochs // config.frequency):
-                module.lr_scheduler_step(config.scheduler, None)
+class SignalConnector(_SignalConnector):
+    @override
+    def register_signal_handlers(self) -> None:
+        """Lightning's handlers run collectives at whatever point each rank has reached, and so can deadlock."""

@@ -14,8 +14,8 @@ from lightning.pytorch.utilities.data import has_iterable_dataset, sized_len
 from torch.utils.data import DataLoader
 
 from lightning_diloco.checkpoint import random_state
-from lightning_diloco.patching import replaced
-from lightning_diloco.trainer.compat.restarts import SAMPLER_LINKS, drawing_order_once
+from lightning_diloco.patches import Patch
+from lightning_diloco.trainer.compat.fetcher import SAMPLER_LINKS, drawing_order_once
 
 _END = object()
 
@@ -49,11 +49,11 @@ def _first_index(drawn: Any) -> int | None:
     return int(drawn) if isinstance(drawn, Integral | torch.Tensor) else None
 
 
-def _sampler_name(loader: Any) -> str | None:
-    """The attribute that decides a map-style DataLoader's order."""
+def _sampler_patch(loader: Any) -> Patch | None:
+    """The patch for the attribute that decides the order of a map-style DataLoader."""
     if not isinstance(loader, DataLoader) or has_iterable_dataset(loader):
         return None
-    return "sampler" if loader.batch_sampler is None else "batch_sampler"
+    return Patch.LOADER_SAMPLER if loader.batch_sampler is None else Patch.LOADER_BATCH_SAMPLER
 
 
 class _WatchedSampler:
@@ -130,16 +130,16 @@ class TrackedLoader:
         """Give the loader a generator of its own for its workers' seeds, so that every pass costs exactly one draw."""
         if isinstance(self.loader, DataLoader):
             seed = int(torch.empty((), dtype=torch.int64).random_(generator=self.loader.generator))
-            undo.enter_context(replaced(self.loader, "generator", torch.Generator().manual_seed(seed)))
+            undo.enter_context(Patch.LOADER_GENERATOR.replace(self.loader, torch.Generator().manual_seed(seed)))
             undo.enter_context(drawing_order_once(self.loader))
 
     def _start(self) -> Any:
         self._yielded, self._opening = 0, random_state.capture(self._device, self._generators)
         with ExitStack() as undo:
             self._open(undo)
-            if (name := _sampler_name(self.loader)) and type(self.loader).__iter__ is DataLoader.__iter__:
+            if (patch := _sampler_patch(self.loader)) and type(self.loader).__iter__ is DataLoader.__iter__:
                 undo.enter_context(
-                    replaced(self.loader, name, _WatchedSampler(getattr(self.loader, name), self._note_first))
+                    patch.replace(self.loader, _WatchedSampler(getattr(self.loader, patch.attribute), self._note_first))
                 )
             self._iterator = iter(self.loader)
             return next(self._iterator, _END)
@@ -165,8 +165,11 @@ class TrackedLoader:
     def _skip(self, saved: dict[str, Any], undo: ExitStack) -> None:
         if is_stateful(self.loader) and saved.get("loader") is not None:
             self.loader.load_state_dict(saved["loader"])
-        elif name := _sampler_name(self.loader):
-            indices, self._first_index = iter(sampler := getattr(self.loader, name)), saved.get("first_index")
+        elif patch := _sampler_patch(self.loader):
+            indices, self._first_index = (
+                iter(sampler := getattr(self.loader, patch.attribute)),
+                saved.get("first_index"),
+            )
             first = list(islice(indices, 1))
             rest = chain(first, indices)
             if self._first_index in (None, _first_index(first)):
@@ -176,7 +179,7 @@ class TrackedLoader:
                     f"DiLoCo: the {type(sampler).__name__} starts elsewhere than in the saved epoch. It is taken to "
                     "have found its own place, so no batch is skipped."
                 )
-            undo.enter_context(replaced(self.loader, name, _WatchedSampler(sampler, self._note_first, rest)))
+            undo.enter_context(patch.replace(self.loader, _WatchedSampler(sampler, self._note_first, rest)))
         else:
             warn_of_repeats(f"the {type(getattr(self.loader, 'dataset', self.loader)).__name__} stream")
 

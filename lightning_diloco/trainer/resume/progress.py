@@ -8,10 +8,10 @@ from torch import Tensor
 
 from lightning_diloco.checkpoint import random_state
 from lightning_diloco.comm.tensors import local
+from lightning_diloco.engine.counters import RoundCounters
 from lightning_diloco.names import listed
-from lightning_diloco.outer.tally import Tally
 from lightning_diloco.replica.replica import Replica
-from lightning_diloco.trainer.compat import restarts
+from lightning_diloco.trainer.compat import trainer_state
 from lightning_diloco.trainer.resume.data import DataPosition
 from lightning_diloco.trainer.resume.hooks import HookTurns
 
@@ -22,13 +22,13 @@ _LARGEST_COPIED_BUFFER = 2**20
 class StepStart:
     """A rank as it was before it drew a step's first batch. A save within the step goes back to here."""
 
-    def __init__(self, trainer: Trainer, replica: Replica, data: DataPosition, tally: Tally) -> None:
-        is_accumulating = restarts.batches_this_epoch(trainer) % trainer.accumulate_grad_batches
+    def __init__(self, trainer: Trainer, replica: Replica, data: DataPosition, counters: RoundCounters) -> None:
+        is_accumulating = trainer_state.batches_this_epoch(trainer) % trainer.accumulate_grad_batches
         self.progress: dict[str, Any] = {
-            "batches": restarts.batches_processed(trainer),
+            "batches": trainer_state.batches_processed(trainer),
             "random": random_state.capture(replica.device),
             "data": data.state(),
-            "samples": list(tally.samples),
+            "samples": list(counters.samples),
             # There are some only where a resumed run starts within an accumulation.
             "gradients": {name: value.clone() for name, value in _gradients(replica).items()}
             if is_accumulating
@@ -67,10 +67,10 @@ class ProgressLog:
         self.is_in_batch = False
         self._has_run_backward = self._mixed_gradients = self._has_moved_weights = False
 
-    def draw_batch(self, tally: Tally) -> None:
+    def draw_batch(self, counters: RoundCounters) -> None:
         trainer = self._trainer
-        if self._start is None or not restarts.batches_this_epoch(trainer) % trainer.accumulate_grad_batches:
-            self._start = StepStart(trainer, self._replica, self._data, tally)
+        if self._start is None or not trainer_state.batches_this_epoch(trainer) % trainer.accumulate_grad_batches:
+            self._start = StepStart(trainer, self._replica, self._data, counters)
         self.is_in_batch = True
         self._has_run_backward = self._mixed_gradients = self._has_moved_weights = False
 
@@ -85,18 +85,18 @@ class ProgressLog:
     def end_batch(self) -> None:
         self.is_in_batch = False
 
-    def record(self, tally: Tally, is_after_batch: bool, random: dict[str, Any] | None) -> dict[str, Any]:
+    def record(self, counters: RoundCounters, is_after_batch: bool, random: dict[str, Any] | None) -> dict[str, Any]:
         trainer, replica, turns = self._trainer, self._replica, self._turns
         # Under manual optimization any optimizer may be in the middle of an accumulation.
-        is_accumulating = not self._is_automatic or restarts.is_accumulating(trainer)
-        waiting, is_open = turns.waiting(), is_after_batch or restarts.batch_is_ending(trainer)
+        is_accumulating = not self._is_automatic or trainer_state.is_accumulating(trainer)
+        waiting, is_open = turns.waiting(), is_after_batch or trainer_state.batch_is_ending(trainer)
         progress = {
             "phase": self._validation_phase(waiting) if trainer.validating else "batch" if is_open else "done",
             "random": random or random_state.capture(replica.device),
             "data": self._data.state(),
             "data_shards": replica.groups.topology.data_shard(0)[1],
-            "samples": list(tally.samples),
-            "metrics": {name: value.detach().cpu() for name, value in restarts.known_metrics(trainer).items()},
+            "samples": list(counters.samples),
+            "metrics": {name: value.detach().cpu() for name, value in trainer_state.known_metrics(trainer).items()},
             "gradients": _gradients(replica) if is_accumulating else {},
             # Only changes, so that a resumed script may still freeze other parameters.
             "requires_grad": {
@@ -123,7 +123,7 @@ class ProgressLog:
         assert self._start is not None
         if self._has_moved_weights:
             loss = "the rest of the batch in which it was saved, where an optimizer had already stepped"
-            return {"phase": "done", "batches": restarts.batches_drawn(self._trainer), "losses": [loss]}
+            return {"phase": "done", "batches": trainer_state.batches_drawn(self._trainer), "losses": [loss]}
         losses: list[str] = []
         progress = self._start.progress | {"phase": "done", "buffers": self._start.buffers, "losses": losses}
         if not (self._is_automatic or self._has_run_backward):

@@ -1,6 +1,5 @@
 """Takes a Trainer to where a checkpoint left it, in its loops and in its data."""
 
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -8,12 +7,12 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler, ProgressB
 
 from lightning_diloco.checkpoint import random_state
 from lightning_diloco.checkpoint.sources import CheckpointSource
-from lightning_diloco.names import Spelling
-from lightning_diloco.outer.buffers import Buffers
+from lightning_diloco.names import NameMatcher
 from lightning_diloco.replica.replica import Replica
-from lightning_diloco.trainer.compat import loops, restarts
+from lightning_diloco.trainer.compat import trainer_state
 from lightning_diloco.trainer.resume.data import DataPosition, is_stateful, warn_of_repeats
 from lightning_diloco.trainer.stock_callbacks import of_kind
+from lightning_diloco.weights.buffers import Buffers
 
 
 class Resumption:
@@ -23,16 +22,18 @@ class Resumption:
         # The hook in which the save was made, and those of its owners that were still to be called.
         self._hook, self._waiting = source.progress.get("waiting", ("", []))
 
-    def restore_loops(self) -> AbstractContextManager[None]:
-        """Call when Lightning has restored its counters, and train in the result."""
+    def restore_loops(self) -> str | None:
+        """Call when Lightning has restored its counters. If an epoch is under way, returns the save's phase in it."""
         progress = self.source.progress
-        restarts.known_metrics(self._trainer).update(progress.get("metrics", {}))
+        trainer_state.known_metrics(self._trainer).update(progress.get("metrics", {}))
         owes_epoch_end = self._hook == "on_train_epoch_end" and bool(self._waiting) and self._trainer.is_last_batch
-        self._continues_epoch, self.has_restored_loops = restarts.settle_counters(self._trainer, owes_epoch_end), True
+        self._continues_epoch, self.has_restored_loops = (
+            trainer_state.settle_counters(self._trainer, owes_epoch_end),
+            True,
+        )
         if "batches" in progress:
-            restarts.set_batches(self._trainer, *progress["batches"])
-        phase = progress.get("phase", "done")
-        return restarts.continuing_epoch(self._trainer, phase) if self._continues_epoch else nullcontext()
+            trainer_state.set_batches(self._trainer, *progress["batches"])
+        return progress.get("phase", "done") if self._continues_epoch else None
 
     def unfinished_hook(self) -> tuple[str, list[str]] | None:
         """An epoch's hook that is about to be called again, and the owners for which it would be the first time."""
@@ -48,7 +49,7 @@ class Resumption:
             callback.on_train_epoch_start(trainer, trainer.lightning_module)
         data.continue_from(self._data_position())
         source.warn_of_losses(self._replica.groups.world)
-        stored = Spelling(dict(self._replica.model.named_buffers())).keys_of(source.progress.get("buffers", {}))
+        stored = NameMatcher(dict(self._replica.model.named_buffers())).rename_keys(source.progress.get("buffers", {}))
         buffers.write_local(stored)
         source.load_gradients(self._replica)
         if "random" in source.progress:
@@ -56,7 +57,7 @@ class Resumption:
 
     def _data_position(self) -> list[dict[str, Any]]:
         trainer, progress = self._trainer, self.source.progress
-        has_begun = self._continues_epoch and restarts.batches_this_epoch(trainer) > 0
+        has_begun = self._continues_epoch and trainer_state.batches_this_epoch(trainer) > 0
         within_epoch = has_begun and not trainer.is_last_batch
         position = progress["data"] if "data" in progress else self._estimate_position(within_epoch)
         if within_epoch and not position:
@@ -67,16 +68,16 @@ class Resumption:
 
     def _estimate_position(self, within_epoch: bool) -> list[dict[str, Any]]:
         """From the counters, for a checkpoint that has none for this rank."""
-        trainer, replica, batches = self._trainer, self._replica, restarts.batches_this_epoch(self._trainer)
+        trainer, replica, batches = self._trainer, self._replica, trainer_state.batches_this_epoch(self._trainer)
         if within_epoch:
             # Lightning's sampler deals the same order to any number of shards, so about the same samples are left.
             shards = replica.groups.topology.data_shard(0)[1]
             batches = batches * self.source.progress.get("data_shards", shards) // shards
             batches = int(min(batches, trainer.num_training_batches))
             batches -= batches % trainer.accumulate_grad_batches
-            restarts.set_batches_this_epoch(trainer, batches)
+            trainer_state.set_batches_this_epoch(trainer, batches)
         states = iter(self.source.loader_states if replica.count * replica.groups.data.size == 1 else ())
         return [
             {"yielded": batches, "loader": next(states, None) if is_stateful(loader) else None}
-            for loader in loops.train_loaders(trainer)
+            for loader in trainer_state.train_loaders(trainer)
         ]

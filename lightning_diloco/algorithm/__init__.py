@@ -1,0 +1,1 @@
+"""The algorithm on plain tensors: the outer rule, codecs, the schedule and the outlier guard."""

@@ -1,0 +1,1 @@
+"""The transport for replicas that are one job. It syncs over process groups."""

@@ -1,0 +1,232 @@
+"""The exchange between replicas that are one job, over its process groups."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from lightning_diloco.algorithm.guard import Movement, OutlierGuard
+from lightning_diloco.algorithm.memory import Workspace
+from lightning_diloco.algorithm.schedule import PlannedSync
+from lightning_diloco.algorithm.settings import Settings
+from lightning_diloco.collective.matrices import MatrixGroup, ShardedMatrices
+from lightning_diloco.collective.rows import send_pseudo_gradients, send_weights
+from lightning_diloco.collective.side_messages import ChangedBuffers, SyncTotals
+from lightning_diloco.collective.window import BucketTransfer, TransferWindow
+from lightning_diloco.comm import sockets
+from lightning_diloco.comm.checksums import fingerprints
+from lightning_diloco.comm.groups import Groups
+from lightning_diloco.comm.peer_waits import watched
+from lightning_diloco.comm.world import world
+from lightning_diloco.engine.meetings import Header, agreed_flags, meet
+from lightning_diloco.engine.members import Members, choose_members
+from lightning_diloco.engine.transport import Contribution, PeerProgress, SyncReport, SyncResult, SyncTiming
+from lightning_diloco.replica.placement import LocalParameter
+from lightning_diloco.tasks import Task
+from lightning_diloco.weights.buffers import Buffers
+from lightning_diloco.weights.global_weights import GlobalWeights
+from lightning_diloco.weights.segment import Ownership, Segment
+
+T = TypeVar("T")
+
+
+class CollectiveTransport:
+    """Each replica owns a part of every fragment: it merges that part, steps it, and sends the update to all."""
+
+    is_site = False
+
+    def __init__(
+        self, model: nn.Module, parameters: Sequence[LocalParameter], groups: Groups, settings: Settings
+    ) -> None:
+        self._groups, self.settings, self._schedule = groups, settings, settings.schedule
+        self.replica, self.replicas = groups.position.replica, groups.topology.replicas
+        overlaps = self._schedule.overlap_steps > 0
+        self.weights = GlobalWeights(
+            model, parameters, groups, settings, Ownership(self.replica, self.replicas), overlaps
+        )
+        self._has_synced = False
+        self._background = Background(self.weights.device) if overlaps else None
+        self._connections = groups.connections(settings.outer_connections)
+        self._workspace, self.guard = Workspace(), OutlierGuard(settings.outlier_factor)
+        self._matrices = ShardedMatrices(parameters, groups, self.weights.rule, self.weights.device)
+
+    def join(self, step: int, settings: Mapping[str, Any]) -> SyncResult:
+        return SyncResult(self._schedule.syncs_by(step), step)
+
+    def poll(self, step: int, next_sync: int) -> PeerProgress:
+        return PeerProgress()
+
+    def start(self, planned: PlannedSync, contribution: Contribution) -> "_PendingSync":
+        segments = list(self.weights.fragments[planned.fragment])
+        run = partial(
+            self._run, planned, contribution, segments, [s for s in segments if s in self.weights.unconfirmed]
+        )
+        self.weights.unconfirmed.difference_update(segments)
+        if not self._has_synced:
+            self._has_synced = True
+            run = partial(self._run_first, run)
+        return _PendingSync(self._background.submit(run) if self._background else resolved(run()), self.weights.buffers)
+
+    def end(self, step: int) -> SyncResult:
+        return SyncResult(self._schedule.syncs_by(step), step)
+
+    def describe_traffic(self, steps: int, bytes_sent: float) -> list[str]:
+        if self.replicas == 1 or not bytes_sent:
+            return []
+        ddp_bytes = steps * self.weights.trainable_bytes * 2 * (self.replicas - 1) / self.replicas
+        return [
+            f"Each replica sent {bytes_sent / 1e6:,.1f} MB, where DDP would have sent {ddp_bytes / 1e6:,.1f} MB: "
+            f"{ddp_bytes / bytes_sent:.0f}x less traffic."
+        ]
+
+    def close(self) -> None:
+        self._workspace = Workspace()
+
+    def _run_first(self, run: Callable[[], SyncResult]) -> SyncResult:
+        """NCCL makes its connections only when they are first used, and those need keep-alive too."""
+        with sockets.recording(self._groups.link.sockets):
+            return run()
+
+    def _run(
+        self, planned: PlannedSync, contribution: Contribution, segments: list[Segment], unconfirmed: list[Segment]
+    ) -> SyncResult:
+        """Hand every segment its update. Touches no parameter if the segments are staged."""
+        groups, codec, started = self._groups, self.weights.codec, time.perf_counter()
+        window = TransferWindow(self._connections, self._workspace, codec, self.weights.rule, planned, segments)
+        totals, changed = (
+            SyncTotals(groups, window),
+            ChangedBuffers(self.weights.buffers, contribution.changed_buffers, groups),
+        )
+        transfers = [*self._bucket_transfers(window, segments), totals.transfer()]
+
+        header = replace(contribution.header, buffer_bytes=len(changed.message))
+        headers = meet(header, groups, meanwhile=partial(window.get_ready, [] if unconfirmed else transfers))
+        totals.note_meeting(time.perf_counter() - started)
+        size = groups.topology.ranks_per_replica
+        by_replica = [headers[start : start + size] for start in range(0, len(headers), size)]
+        members, outliers = self._choose_members(planned, by_replica)
+
+        for segment in unconfirmed:
+            self._confirm(segment, members[0])
+        changed.send(headers)
+        window.count(list(changed.own.values()) * len(window.peers))
+        window.run(transfers, members)
+        has_buffers = any(header.has_buffers for header in headers)
+        buffers = changed.merge(members) if has_buffers else {}
+
+        of_replicas = totals.by_replica()
+        of_ranks = [each for its in of_replicas for each in its]
+        sound = [header for replica in members for header in by_replica[replica]]
+        # The last to arrive waited for nobody, so the length of its meeting belongs to the transfer.
+        meetings = [min(each.meeting_seconds for each in its) for its in of_replicas]
+        wait = meetings[self.replica] - min(meetings)
+        step_seconds = {replica: max(header.step_seconds for header in its) for replica, its in enumerate(by_replica)}
+        sync = SyncReport(
+            planned.fragment,
+            planned.step,
+            diverged=tuple(replica for replica in range(self.replicas) if replica not in members + outliers),
+            outliers=tuple(outliers),
+            loss_sum=sum(header.loss_sum for header in sound),
+            loss_count=sum(header.loss_count for header in sound),
+            norm_squared=sum(each.norm_squared for each in of_ranks),
+            drift_squared=max(sum(each.drift_squared for each in of_ranks), 0.0),
+            bytes_sent=sum(each.bytes_sent for each in of_ranks) / self.replicas,
+            has_buffers=has_buffers,
+            ending=planned.ending,
+            timing=SyncTiming(time.perf_counter() - started - wait, wait, step_seconds),
+        )
+        return SyncResult(planned.number + 1, planned.step, [planned.fragment], buffers, sync, agreed_flags(headers))
+
+    def _choose_members(self, planned: PlannedSync, by_replica: list[list[Header]]) -> Members:
+        movements = {
+            replica: Movement.of_all(header.movement for header in headers)
+            for replica, headers in enumerate(by_replica)
+            if all(header.finite for header in headers)
+        }
+        diverged = set(range(self.replicas)) - movements.keys()
+        return choose_members(self.guard, planned.fragment, planned.step, movements, diverged, self.replicas)
+
+    def _bucket_transfers(self, window: TransferWindow, segments: list[Segment]) -> list[BucketTransfer]:
+        """One for each bucket. All replicas choose the same way."""
+        transfers: list[BucketTransfer] = []
+        waves: dict[tuple[object, ...], list[Segment]] = {}
+        for segment in segments:
+            if segment.assignment is not None:
+                if segment.assignment.holder == segment.holders.rank:
+                    waves.setdefault((segment.assignment.kind, segment.assignment.turn), []).append(segment)
+                continue
+            has_exceptions = bool(segment.frozen_names) or segment.ignores_rounding
+            is_plain = self.weights.codec.is_lossless and segment.staged is None and not has_exceptions
+            for bucket in segment.moving_buckets():
+                transfers.append(
+                    (send_weights if is_plain else send_pseudo_gradients)(window, segment, bucket, len(transfers))
+                )
+        # Sorted, so that the ranks which share a matrix come to it in the same order.
+        for key in sorted(waves):
+            transfers += MatrixGroup(window, waves[key], self._matrices, self.weights.brakes).transfers(len(transfers))
+        return transfers
+
+    def _confirm(self, segment: Segment, source: int) -> None:
+        """A parameter may have moved before it was seen to be unfrozen. Then one replica's `G` has to serve all."""
+        link = self._groups.link
+        if len(set(link.gather_objects(tuple(fingerprints([segment.weights]))))) > 1:
+            # `staged` is `G - x`, and follows `G`.
+            if segment.staged is not None:
+                segment.staged.sub_(segment.weights)
+            link.broadcast(segment.weights, source).wait()
+            if segment.staged is not None:
+                segment.staged.add_(segment.weights)
+
+
+class _PendingSync:
+    def __init__(self, future: "Future[SyncResult]", buffers: Buffers) -> None:
+        self._future, self._buffers = future, buffers
+
+    def settle(self) -> SyncResult:
+        # This wait needs no timeout, because each of the sync's own waits has one.
+        if self._future.done():
+            return self._future.result()
+        return watched(world()[0], "the other replicas in an overlapped sync", self._future.result)
+
+    def result(self) -> SyncResult:
+        result = self.settle()
+        if result.sync and result.sync.has_buffers:
+            return replace(result, buffers=self._buffers.spread(result.buffers))
+        return result
+
+
+def resolved(result: T) -> "Future[T]":
+    future: Future[T] = Future()
+    future.set_result(result)
+    return future
+
+
+class Background:
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._last: Future | None = None
+
+    def submit(self, action: Callable[[], T]) -> "Future[T]":
+        """Run `action` after the earlier ones, and after the kernels that this thread has queued so far."""
+        previous, stream = self._last, self._stream
+        queued = torch.cuda.current_stream(stream.device).record_event() if stream else None
+
+        def work() -> T:
+            if previous is not None:
+                previous.result()
+            if stream is not None and queued is not None:
+                torch.cuda.set_device(stream.device)
+                torch.cuda.set_stream(stream)
+                stream.wait_event(queued)
+            result = action()
+            if stream is not None:
+                stream.synchronize()
+            return result
+
+        self._last = task = Task(work, "diloco-exchange")
+        return task

@@ -1,0 +1,32 @@
+"""Checksums that tell whether bytes or tensors are the same."""
+
+import zlib
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from lightning_diloco.comm.tensors import as_bytes, local
+
+
+def checksum(value: Tensor | object) -> int:
+    """The CRC-32 of a tensor's local part, or of another value's `repr`. A tensor is copied to the host for it."""
+    return zlib.crc32(as_bytes(value) if isinstance(value, Tensor) else repr(value).encode())
+
+
+def fingerprints(tensors: Sequence[Tensor]) -> list[int]:
+    """A sum of each tensor's local bytes. It is weaker than `checksum`, but takes one pass on the tensor's device.
+
+    Tensor subclasses, such as quantized tensors, give 0.
+    """
+    sums = [_sum_of_bytes(local(tensor)) for tensor in tensors]
+    return torch.stack([each.to(sums[0].device) for each in sums]).tolist() if sums else []
+
+
+def _sum_of_bytes(part: Tensor) -> Tensor:
+    if type(part) is not Tensor or part.is_meta or part.is_quantized or part.layout != torch.strided:
+        return torch.zeros((), dtype=torch.int64, device="cpu")
+    data = part.contiguous().view(-1).view(torch.uint8)
+    data = data.clone() if data.storage_offset() % 8 else data
+    whole = len(data) // 8 * 8
+    return data[:whole].view(torch.int64).sum() + data[whole:].sum()

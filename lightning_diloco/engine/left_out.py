@@ -1,0 +1,51 @@
+"""What a replica that was left out of a sync is told, and what becomes of its inner optimizer."""
+
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch.optim import Optimizer
+
+from lightning_diloco.algorithm.settings import Settings
+from lightning_diloco.engine.transport import SyncReport
+
+
+class LeftOutHandler:
+    def __init__(self, optimizers: Sequence[Optimizer], settings: Settings) -> None:
+        self._optimizers, self._schedule, self._factor = optimizers, settings.schedule, settings.outlier_factor
+        # The step of the last sync that this replica was left out of.
+        self.left_out_at: int | None = None
+
+    def announce(self, sync: SyncReport, replica: int) -> bool:
+        """Warn of those that were left out. Returns whether `replica` is among them."""
+        when = f"in round {self._schedule.round_of(sync.step)} and was left out of the mean"
+        if sync.diverged:
+            warnings.warn(
+                f"Replica {', '.join(map(str, sync.diverged))} had NaN or infinite weights {when}. It restarts from "
+                "the global weights with a fresh inner optimizer.",
+                stacklevel=1,
+            )
+        if sync.outliers:
+            warnings.warn(
+                f"Replica {', '.join(map(str, sync.outliers))} moved over {self._factor:g} times further than the "
+                f"others and than in earlier rounds {when}. It restarts from the global weights. Check its data, "
+                "learning rate and hardware. If it is sound, raise `outlier_factor` or set it to None.",
+                stacklevel=1,
+            )
+        return replica in sync.diverged + sync.outliers
+
+    def reset_optimizers(self, sync: SyncReport, replica: int) -> None:
+        # A fresh optimizer takes large steps, and another reset for those would keep a sound replica out for good.
+        is_fresh = self.left_out_at is not None and sync.step - self.left_out_at <= self._schedule.sync_every
+        self.left_out_at = sync.step
+        for optimizer in self._optimizers if replica in sync.diverged or not is_fresh else ():
+            optimizer.zero_grad()
+            if isinstance(optimizer, torch.optim.Adagrad):  # builds its state in its constructor only
+                for values in optimizer.state.values():
+                    values["step"].zero_()
+                    values["sum"].fill_(optimizer.defaults["initial_accumulator_value"])
+            else:
+                optimizer.state.clear()
+
+    def restore(self, left_out_at: int | None) -> None:
+        self.left_out_at = left_out_at

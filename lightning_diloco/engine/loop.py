@@ -1,0 +1,325 @@
+"""DiLoCo's loop: local steps, then `G -= outer_step(mean(G - x))` and `x = G`, one fragment at a time."""
+
+import math
+from collections import deque
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
+from typing import Any
+
+from torch.optim import Optimizer
+
+from lightning_diloco.algorithm.rule import Ending
+from lightning_diloco.algorithm.schedule import PlannedSync
+from lightning_diloco.algorithm.settings import Settings
+from lightning_diloco.comm.groups import Groups
+from lightning_diloco.engine.contribution import prepare_contribution
+from lightning_diloco.engine.counters import RoundCounters
+from lightning_diloco.engine.front_end import Requests
+from lightning_diloco.engine.left_out import LeftOutHandler
+from lightning_diloco.engine.meetings import Flag, Header, meet
+from lightning_diloco.engine.timing import BlockedTime, StepTimer
+from lightning_diloco.engine.transport import PendingSync, PreemptedError, SyncReport, SyncResult, Transport, Tuner
+from lightning_diloco.weights.swap import WeightSwap
+
+# The step after which the options are chosen, unless a sync is due before.
+TUNING_STEP = 5
+
+
+class Loop:
+    """`Fit` and `ManualLoop` drive this. Every rank must make the same calls in the same order.
+
+    Tuning replaces `transport`, `weights`, `swap`, `settings` and `schedule`, so keep no reference to them.
+    """
+
+    def __init__(
+        self,
+        transport: Transport,
+        optimizers: Sequence[Optimizer],
+        groups: Groups,
+        requests: Requests,
+        tuner: Tuner,
+    ) -> None:
+        self.groups, self._optimizers, self._requests, self._tuner = groups, optimizers, requests, tuner
+        self._use(transport)
+        self._hooks = [opt.register_step_pre_hook(lambda *_: self.weights.note_trainable()) for opt in optimizers]
+        self.counters = RoundCounters(self.schedule.fragments, transport.is_site)
+        self.blocking = BlockedTime(self.weights.device, groups)
+        self._step_timer, self.tuning_seconds = StepTimer(self.blocking), 0.0
+        self.steps = self._next_sync = 0
+        # The syncs that have started but are not applied yet, oldest first.
+        self._in_flight: deque[tuple[PlannedSync, PendingSync]] = deque()
+        # The step at which each fragment last became `x = G`.
+        self.synced_at = [0] * self.schedule.fragments
+        # The last step at which the run has ended or `G` was replaced. An ending at that step has no momentum to undo.
+        self.ended_at = 0
+        # `finished` is this replica's state. The other two are the run's, which another replica may have ended.
+        self.finished = self.is_ending = self._is_over = False
+        self._applied: list[SyncResult] = []
+        self._shared_settings: Mapping[str, Any] = {}
+
+    def _use(self, transport: Transport) -> None:
+        settings = transport.settings
+        self.transport, self.weights, self.swap = transport, transport.weights, WeightSwap(transport.weights)
+        self.settings, self.schedule = settings, settings.schedule
+        self.restarts = LeftOutHandler(self._optimizers, settings)
+
+    def step(self, count: int = 1) -> None:
+        """Count inner steps, start the syncs that are due, and apply those whose time has come."""
+        self._step_timer.end_steps(count)
+        for _ in range(count):
+            self._step()
+
+    def _step(self) -> None:
+        self.weights.note_trainable()
+        try:
+            if self.steps + 1 >= min(TUNING_STEP, self.schedule.step_of(0)):
+                self._tune()
+        finally:  # a site may be pre-empted while it joins, and its save holds this step
+            self.steps, self.finished = self.steps + 1, False
+            self.counters.add_step()
+        if self.settings.to_tune:
+            self.blocking.wait_for_device()  # or the steps would seem shorter than they are
+            return
+        is_hurried = self._keep_pace()
+        self._start(self.schedule.due(self._next_sync, self.steps, at_least=is_hurried))
+        self._apply_until(self.steps)
+        if self.steps in self.schedule.opening_steps:
+            self._review_options()
+
+    def finish(self, is_pause: bool = False) -> None:
+        """Sync the last, partial round. Afterwards the model holds the global weights.
+
+        A run that only pauses goes without the rule's ending, and so keeps its momentum.
+        """
+        if self.finished:
+            return
+        self._tune()
+        self._apply_until(math.inf)
+        has_ending = self.weights.rule.has_ending and not is_pause
+        count = sum(step < self.steps for step in self.synced_at)
+        if has_ending and self.owes_ending:
+            count = self.schedule.fragments
+            self.weights.note_trainable()  # or a fragment without new steps would count as frozen
+        planned_syncs = self.schedule.due(self._next_sync, self.steps, at_least=count, is_closing=True)
+        self._start(
+            [planned._replace(ending=self._ending_of(planned.fragment)) for planned in planned_syncs]
+            if has_ending
+            else planned_syncs
+        )
+        self._apply_until(math.inf)
+        self._end(is_pause)
+
+    @property
+    def owes_ending(self) -> bool:
+        """Whether the rule's ending is still to be made."""
+        return self.weights.rule.has_ending and self.ended_at < self.steps
+
+    def _ending_of(self, fragment: int) -> Ending:
+        return Ending.PLAIN_MEAN if self.synced_at[fragment] < self.steps else Ending.UNDO_MOMENTUM
+
+    def _start(self, planned_syncs: Sequence[PlannedSync]) -> None:
+        """Start to send each fragment's `G - x`."""
+        if self._is_over:
+            return
+        is_guarded = self.settings.outlier_factor is not None and self.transport.replicas > 1
+        for planned in planned_syncs:
+            with self._blocked(planned.step):
+                flags, step_seconds = self._requests(), self._step_timer.take_mean()
+                contribution = prepare_contribution(
+                    planned, self.weights, self.counters, flags, is_guarded, step_seconds
+                )
+                self._in_flight.append((planned, self.transport.start(planned, contribution)))
+            self._next_sync = planned.number + 1
+
+    def _apply_until(self, step: float) -> None:
+        """Wait for the syncs in flight that are due by `step`, and apply them."""
+        while self._in_flight and self._in_flight[0][0].apply_at <= step:
+            planned, pending = self._in_flight[0]
+            with self._blocked(planned.step):
+                result = pending.result()
+            while self._in_flight and self._in_flight[0][0].number < result.next_sync:
+                self._in_flight.popleft()
+            self._apply(result)
+
+    def _apply(self, result: SyncResult) -> None:
+        with self._blocked(result.step):
+            self.weights.apply(result.fragments, result.buffers)
+        self.steps, self._next_sync = max(self.steps, result.step), max(self._next_sync, result.next_sync)
+        for fragment in result.fragments:
+            self.synced_at[fragment] = self.steps
+            self.counters.clear(fragment)
+        if result.is_over:
+            self._in_flight.clear()
+        self.is_ending, self._is_over = self.is_ending or result.is_ending, result.is_over
+        self._applied.append(result)
+        if result.sync:
+            self._restart_left_out(result.sync)
+
+    def _keep_pace(self) -> bool:
+        """A replica that sees a sync closing without it jumps to that step. Returns whether it must send now."""
+        progress = self.transport.poll(self.steps, self._next_sync)
+        if progress.flags:
+            self._applied.append(SyncResult(self._next_sync, self.steps, flags=progress.flags))
+        if progress.applies_early:
+            self._apply_until(math.inf)
+        self.steps = max(self.steps, progress.closing_step)
+        return bool(progress.closing_step)
+
+    def _restart_left_out(self, sync: SyncReport) -> None:
+        if self.restarts.announce(sync, self.transport.replica):
+            with self._blocked():
+                self.settle()
+                self.weights.overwrite_local()
+            self.weights.clear_error_feedback()
+            self.restarts.reset_optimizers(sync, self.transport.replica)
+
+    def join(self, settings: Mapping[str, Any]) -> None:
+        """Enter the run, before the first step. `settings` are further ones that all replicas must share."""
+        self._shared_settings = settings
+        if self.settings.to_tune:  # a run is defined by its options
+            return
+        with self._blocked():
+            result = self.transport.join(self.steps, settings)
+        self.settings = self.settings.continuing(self.transport.settings.rule_options())
+        self.schedule = self.settings.schedule
+        self._apply(result)
+        self._next_sync = result.next_sync
+        if overdue := self.schedule.due(self._next_sync, self.steps):
+            # The state dates from the wait for these syncs, which has used up `trained` and the error feedback.
+            self.weights.note_moved()
+            self.weights.clear_error_feedback()
+            self._start(overdue)
+            with suppress(PreemptedError):  # the first step comes back to this wait
+                self._apply_until(self.steps)
+
+    def _tune(self) -> None:
+        """Choose the options for the coming step on, and only then join the run."""
+        if self.settings.to_tune:
+            step, step_seconds = self.steps + 1, self._step_timer.median
+            # At that step, which a replica that lags must catch up with.
+            self._meet(Header("the choice of options", step))
+            before = self.blocking.seconds
+            with self._blocked():
+                self.take_options(self._tuner.choose(self.settings, self.weights, step, step_seconds))
+            self.tuning_seconds = self.blocking.seconds - before
+            self.join(self._shared_settings)
+
+    def _review_options(self) -> None:
+        """Right after a sync of the opening, nothing is in flight and every fragment is `G`."""
+        sync = self._applied[-1].sync if self._applied else None
+        if sync is None or sync.timing is None:
+            return
+        before = self.blocking.seconds
+        with self._blocked():
+            if settings := self._tuner.review(max(sync.timing.steps.values(), default=0.0)):
+                self.take_options(settings)
+                self._next_sync = self.schedule.syncs_by(self.steps)
+        self.tuning_seconds += self.blocking.seconds - before
+
+    def take_options(self, settings: Settings) -> None:
+        """Go on under other options, while all fragments date from the same step. The outer momentum starts again."""
+        if settings.summary() == self.settings.summary():  # a second layout would take memory for nothing
+            self.settings = settings
+            return
+        earlier = self.transport
+        with self.swap.global_weights():
+            earlier.weights.leave_device()  # so that the device never holds two layouts
+            transport = self._tuner.build(settings)
+            transport.weights.take_over(earlier.weights)
+        earlier.close()
+        self._use(transport)
+        self.counters.split(settings.fragments)
+        self.synced_at = self.synced_at[:1] * settings.fragments
+
+    def abandon_round(self) -> None:
+        """End with the global weights as they are, and drop the local steps since."""
+        self._tune()
+        self.finished = False
+        self.settle()
+        self._end()
+        self.weights.overwrite_local()
+        self.synced_at = [self.steps] * len(self.synced_at)
+
+    def _end(self, is_pause: bool = False) -> None:
+        with self._blocked():
+            result = self.transport.end(self.steps)
+        self._apply(result)
+        self._next_sync, self.finished = result.next_sync, True
+        if not is_pause:
+            self.ended_at = self.steps
+
+    def take_results(self) -> list[SyncResult]:
+        """What has been applied since the last call."""
+        results, self._applied = self._applied, []
+        return results
+
+    @property
+    def round(self) -> int:
+        return self.schedule.round_of(self.steps)
+
+    def meet(self, occasion: str, signature: int = 0, flags: Flag = Flag.NONE, fingerprint: int = 0) -> list[Header]:
+        """Check that all ranks of the job are about to do the same thing."""
+        return self._meet(Header(occasion, self.steps, signature=signature, flags=flags, fingerprint=fingerprint))
+
+    def _meet(self, header: Header) -> list[Header]:
+        header = replace(header, batches=self.counters.batches, optimizer_steps=self.counters.optimizer_steps)
+        with self._blocked():
+            self.settle()
+            headers = meet(header, self.groups)
+        self._step_timer.note_interruption()
+        return headers
+
+    def settle(self) -> list[tuple[PlannedSync, SyncResult]]:
+        """Bring the syncs in flight to rest without applying them. Returns what a save must keep of them."""
+        return [(planned, result) for planned, transfer in self._in_flight if (result := transfer.settle())]
+
+    def continue_from(
+        self, steps: int, synced_at: Sequence[int], in_flight: Sequence[tuple[PlannedSync, PendingSync]]
+    ) -> None:
+        self.steps, self._next_sync, self.finished = steps, self.schedule.syncs_by(steps), False
+        self.synced_at, self._in_flight = list(synced_at), deque(in_flight)
+
+    def rebase(self, names: Collection[str]) -> bool:
+        """Take what all ranks have written to these parameters for `G`, if the run allows it."""
+        if self.transport.is_site:
+            return False
+        self.weights.rebase(names)
+        self.ended_at = self.steps  # a run that stops here must end with what was written
+        return True
+
+    def check_can_rewind(self) -> None:
+        """Raise unless the outer state may be replaced by a saved one."""
+        if self.transport.is_site:
+            raise ValueError("With `exchange` the store holds the outer state. Restore only the inner optimizer's.")
+
+    @property
+    def steps_to_agree(self) -> int:
+        """The most steps from a rank's request until all the job's ranks know of it."""
+        if self.transport.is_site:
+            return 1
+        return math.ceil(self.schedule.steps_between_syncs) + self.schedule.overlap_steps
+
+    def describe_replicas(self) -> str:
+        """For example "4 replicas of 8 ranks"."""
+        transport, ranks = self.transport, self.groups.replica.size
+        if transport.is_site:
+            site = f"replica {transport.replica} of {transport.replicas}"
+            return f"joined at step {self.steps} as {site}, with {ranks} ranks"
+        return f"{transport.replicas} replicas of {ranks} ranks"
+
+    def note_ended_at(self, step: int) -> None:
+        self.ended_at = step
+
+    def global_weights(self, survives_errors: bool = False) -> AbstractContextManager[None]:
+        """A context in which the model holds the global weights. Crosses no slow link."""
+        return nullcontext() if self.finished else self.swap.global_weights(survives_errors)
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        self.weights.leave_device()
+        self.transport.close()
+
+    def _blocked(self, step: int | None = None) -> AbstractContextManager[None]:
+        return self.blocking.during(self.schedule.round_of(self.steps if step is None else step))

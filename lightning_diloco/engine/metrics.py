@@ -1,0 +1,145 @@
+"""Each round's metrics, and where the time of a run went."""
+
+import math
+import statistics
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import zip_longest
+
+from lightning_diloco.algorithm.rule import Ending
+from lightning_diloco.engine.loop import Loop
+from lightning_diloco.engine.transport import SyncReport
+
+# A loss of more than this share of the time is worth advice.
+_NOTABLE = 0.1
+# Below this, a sync's bytes fit into a connection's first window and compression saves no time.
+_FEW_BYTES = 100_000
+
+
+class RoundMetrics:
+    def __init__(self, loop: Loop) -> None:
+        self._loop, self._first_step = loop, loop.steps
+        self._syncs: list[SyncReport] = []
+        self._rounds, self._sums = 0, defaultdict[str, float](float)
+        # Each round's mean, by replica.
+        self._step_seconds: list[dict[int, float]] = []
+        self.start_clocks()
+
+    def start_clocks(self) -> None:
+        self._run_start = self._round_start = self._clocks()
+
+    def add(self, syncs: Sequence[SyncReport]) -> list[dict[str, float]]:
+        """The metrics of the rounds that these syncs end."""
+        rounds = []
+        for sync, following in zip_longest(syncs, syncs[1:]):
+            self._syncs.append(sync)
+            # The syncs that close the run all start at its last step, and make one round.
+            is_last = following is None or following.step != sync.step
+            if not is_last:
+                continue
+            if all(each.ending is Ending.UNDO_MOMENTUM for each in self._syncs):  # they follow a round that has ended
+                self._sums["bytes_sent"] += sum(each.bytes_sent for each in self._syncs)
+                self._syncs = []
+            elif self._is_round_whole() or (self._loop.finished and following is None):
+                rounds.append(self._end_round())
+        return rounds
+
+    def _is_round_whole(self) -> bool:
+        schedule = self._loop.schedule
+        return any(
+            sync.fragment == schedule.last_fragment and not schedule.is_inside_opening_round(sync.step)
+            for sync in self._syncs
+        )
+
+    def _end_round(self) -> dict[str, float]:
+        syncs, self._syncs = self._syncs, []
+        elapsed, blocked = self._since(self._round_start)
+        self._round_start = self._clocks()
+        metrics = {
+            "round": self._loop.schedule.round_of(syncs[-1].step),
+            "sync_seconds": blocked,
+            "bytes_sent": sum(sync.bytes_sent for sync in syncs),
+            "compute_share": max(0.0, 1 - blocked / elapsed),
+            "pseudo_gradient_norm": math.sqrt(sum(sync.norm_squared for sync in syncs)),
+            "drift": math.sqrt(sum(sync.drift_squared for sync in syncs)),
+        }
+        if count := sum(sync.loss_count for sync in syncs):
+            metrics["train_loss"] = sum(sync.loss_sum for sync in syncs) / count
+        metrics |= _shares(syncs) | self._timing(syncs)
+        self._rounds += 1
+        for name in ("bytes_sent", "wait_seconds", "transfer_seconds"):
+            self._sums[name] += metrics.get(name, 0)
+        return {f"diloco/{name}": float(value) for name, value in metrics.items()}
+
+    def _timing(self, syncs: Sequence[SyncReport]) -> dict[str, float]:
+        """A sync that a checkpoint brought along has none."""
+        timings = [sync.timing for sync in syncs if sync.timing]
+        if not timings:
+            return {}
+        transfer, steps = sum(timing.transfer for timing in timings), _means(timing.steps for timing in timings)
+        self._step_seconds.append(steps)
+        carried = sum(sync.timing.bytes_carried or sync.bytes_sent for sync in syncs if sync.timing)
+        return {
+            "transfer_seconds": transfer,
+            "wait_seconds": sum(timing.wait for timing in timings),
+            "bandwidth_mbit": 8e-6 * carried / max(transfer, 1e-9),
+            **{f"step_seconds_{replica}": seconds for replica, seconds in steps.items()},
+        }
+
+    def summary(self) -> list[str]:
+        loop, (elapsed, blocked) = self._loop, self._since(self._run_start)
+        steps = loop.steps - self._first_step
+        lines = [
+            f"{self._rounds} rounds, {steps} steps, {1 - blocked / elapsed:.0%} of {elapsed:.1f} s spent computing."
+        ]
+        lines += loop.transport.describe_traffic(steps, self._sums["bytes_sent"])
+        # Training is also blocked by waits at validations and saves.
+        on_link = min(blocked - loop.tuning_seconds - self._sums["wait_seconds"], self._sums["transfer_seconds"])
+        return lines + self._on_slow_replica() + self._on_link(on_link / elapsed)
+
+    def _on_slow_replica(self) -> list[str]:
+        """Sites don't wait for a slow one: it only contributes less."""
+        means = _means(self._step_seconds)
+        if not means or self._loop.transport.is_site or min(means.values()) >= (1 - _NOTABLE) * max(means.values()):
+            return []
+        slowest, fastest = max(means, key=means.__getitem__), min(means, key=means.__getitem__)
+        return [
+            f"Replica {slowest} is the slowest, at {1000 * means[slowest]:,.0f} ms a step. Replica {fastest} took "
+            f"{1000 * means[fastest]:,.0f} ms, and waited for {1 - means[fastest] / means[slowest]:.0%} of its time. "
+            "Check the slow one's hardware and data loading, or run the replicas as sites with `StoreExchange`."
+        ]
+
+    def _on_link(self, share: float) -> list[str]:
+        settings = self._loop.settings
+        if share <= _NOTABLE:
+            return []
+        remedies = [f"raise `sync_every` from {settings.sync_every}"]
+        if settings.compression != "int4" and self._sums["bytes_sent"] > _FEW_BYTES * self._rounds:
+            remedies.append('set `compression="int4"`')
+        if settings.sync_every > settings.overlap_steps + 1:
+            remedies.append("hide the exchange behind training with more `fragments` and `overlap_steps`")
+        return [f"Transfers took {share:.0%} of the time. To cut that, {', or '.join(remedies)}."]
+
+    def _clocks(self) -> tuple[float, float]:
+        return time.perf_counter(), self._loop.blocking.seconds
+
+    def _since(self, start: tuple[float, float]) -> tuple[float, float]:
+        now, blocked = self._clocks()
+        return now - start[0], blocked - start[1]
+
+
+def _shares(syncs: Iterable[SyncReport]) -> dict[str, float]:
+    accepted: Counter[int] = Counter()
+    for sync in syncs:
+        accepted.update(sync.samples)
+    shares = {f"share_{replica}": count / (accepted.total() or 1) for replica, count in accepted.items()}
+    return {"members": sum(map(bool, accepted.values())), **shares} if accepted else {}
+
+
+def _means(rows: Iterable[Mapping[int, float]]) -> dict[int, float]:
+    columns = defaultdict(list)
+    for row in rows:
+        for replica, value in row.items():
+            columns[replica].append(value)
+    return {replica: statistics.fmean(values) for replica, values in columns.items()}

@@ -1,0 +1,78 @@
+"""Measures how long training is blocked by other replicas, and how long its own steps take."""
+
+import logging
+import statistics
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+
+from lightning_diloco.comm.groups import Groups
+from lightning_diloco.comm.peer_waits import PeerError, occurring, watched
+
+log = logging.getLogger("lightning_diloco")
+
+
+class BlockedTime:
+    def __init__(self, device: torch.device, groups: Groups) -> None:
+        self._device, self._groups = device, groups
+        self.seconds = 0.0
+        # A failed collective leaves the process groups in an unknown state.
+        self.failure: RuntimeError | None = None
+
+    @contextmanager
+    def during(self, round_number: int) -> Iterator[None]:
+        if self.failure is not None:
+            raise RuntimeError(f"The replicas can't meet any more: {self.failure}")
+        self.wait_for_device()
+        started = time.perf_counter()
+        try:
+            own_device = torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
+            when = occurring(f"in round {round_number}")
+            with own_device, when, torch.no_grad(), torch.profiler.record_function("diloco.sync"):
+                yield
+        except RuntimeError as error:
+            self.failure = error
+            if isinstance(error, PeerError):  # now, because a launcher may kill this rank before its traceback
+                log.error(error)
+            raise
+        finally:
+            self.seconds += time.perf_counter() - started
+
+    def wait_for_device(self) -> None:
+        """NCCL's collectives return at once, so this is also where a rank waits for the others of its replica."""
+        if self._device.type == "cuda":
+            stream = torch.cuda.current_stream(self._device)
+            watched(self._groups.rank, "its GPU, which may be waiting for another rank", stream.synchronize)
+
+
+class StepTimer:
+    def __init__(self, blocking: BlockedTime) -> None:
+        self._blocking = blocking
+        self._began, self._is_plain = self._now(), False
+        # Plain steps follow another at once. The others also hold a start, a validation or a save.
+        self._plain: list[float] = []
+        self._others: list[float] = []
+        self._mean = 0.0
+
+    def end_steps(self, count: int) -> None:
+        (self._plain if self._is_plain else self._others).extend([(self._now() - self._began) / count] * count)
+        self._began, self._is_plain = self._now(), True
+
+    def note_interruption(self) -> None:
+        self._began, self._is_plain = self._now(), False
+
+    @property
+    def median(self) -> float:
+        """Since the last `take_mean`. Unlike the mean, it leaves out a single slow or quick step."""
+        return statistics.median_low(self._plain or self._others or [0.0])
+
+    def take_mean(self) -> float:
+        """Since the last call, or as then if no step has ended."""
+        if steps := self._plain or self._others:
+            self._mean, self._plain, self._others = statistics.fmean(steps), [], []
+        return self._mean
+
+    def _now(self) -> float:
+        return time.perf_counter() - self._blocking.seconds

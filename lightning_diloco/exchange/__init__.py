@@ -1,1 +1,0 @@
-"""How replicas reach each other: over process groups, or through a store."""

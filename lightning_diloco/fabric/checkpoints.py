@@ -1,0 +1,282 @@
+"""`fabric.save` and `fabric.load`, in the format of the Trainer's checkpoints. See docs/fabric.md."""
+
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.fabric.utilities import rank_zero_warn
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_diloco.checkpoint import pickles, random_state, search
+from lightning_diloco.checkpoint.catalog import KEY
+from lightning_diloco.checkpoint.rank_snapshot import SaveContents
+from lightning_diloco.checkpoint.saver import Saver
+from lightning_diloco.checkpoint.sources import ResumeTarget, SaveSource
+from lightning_diloco.checkpoint.storage_waits import gather_from_storage, on_first_rank
+from lightning_diloco.comm.groups import gather_or_raise, run_or_raise
+from lightning_diloco.engine.loop import Loop
+from lightning_diloco.engine.meetings import SAVE
+from lightning_diloco.fabric.compat import OpenFabricStrategy
+from lightning_diloco.fabric.run import FabricRun
+from lightning_diloco.fabric.tracking import overlap
+from lightning_diloco.fabric.wrapper import unwrapped
+from lightning_diloco.names import listed
+from lightning_diloco.storage.folder import Folder
+from lightning_diloco.storage.records import check_version
+
+# The key of {"version", "keys", "models", "optimizers"} in a .ckpt: which entries are the user's, and what they were.
+CONTENTS = "diloco_fabric"
+VERSION = 1
+# Puts plain values into a state as Fabric does, and returns the remainder.
+Apply = Callable[[dict[str, Any], Any], dict[str, Any]]
+
+
+class FabricCheckpoints:
+    def __init__(self, strategy: OpenFabricStrategy, run: FabricRun) -> None:
+        self._strategy, self._run, self._world = strategy, run, run.groups.world
+        self._saver = Saver(self._world, run.groups.timeout)
+        self.loader_generators: list[torch.Generator] = []
+
+    def _synced(self, state: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+        """The keys of the trained models or parts of them, and those of their optimizers."""
+        tracked = self._run.tracked
+        trained, inner = [p for model in tracked.trained for p in model.parameters()], tracked.inner
+        models = [
+            key for key, its in state.items() if isinstance(its, nn.Module) and overlap(its.parameters(), trained)
+        ]
+        return models, [key for key, its in state.items() if any(its is optimizer for optimizer in inner)]
+
+    def save(self, url: str, state: dict[str, Any], storage_options: Any, filters: dict[str, Any]) -> None:
+        """With the trained models and an optimizer in `state`, the save is one to resume from."""
+        run, (models, optimizers) = self._run, self._synced(state)
+        run.meet(SAVE)
+        reserved = {KEY, CONTENTS, "optimizer_states", *["state_dict"] * (models not in ([], ["state_dict"]))}
+        if taken := reserved & state.keys():
+            raise ValueError(f"DiLoCo's checkpoints use the keys {listed(taken)} themselves. Rename those entries.")
+        held = {id(parameter) for key in models for parameter in state[key].parameters()}
+        has_all_models = all(id(p) in held for model in run.tracked.trained for p in model.parameters())
+        is_resumable = bool(optimizers) and has_all_models
+        if is_resumable:
+            run.start()
+        weights = self._global_weights({key: state[key] for key in models}, filters)
+        others = {key: value for key, value in state.items() if key not in models}
+        values = run_or_raise(self._world, partial(self._strategy.plain_values, others, filters))
+        self._warn_of_gaps(values, bool(models), bool(optimizers), is_resumable)
+
+        own = {key: value for key, value in values.items() if key not in optimizers}
+        # The first rank's optimizers let any strategy load the file.
+        is_split = run.loop is not None and run.replica.splits_optimizer
+        main = weights | (own if is_split else values)
+        contents = {"version": VERSION, "keys": list(main), "models": models, "optimizers": optimizers}
+        main |= {CONTENTS: contents} | ({"state_dict": _joined(weights)} if models else {})
+        to_save = SaveContents(
+            step=run.steps,
+            # `inspect` and `export` read the step under the name that every checkpoint gives it.
+            main={"global_step": run.steps} | main,
+            settings=(run.loop or run).settings,
+            replica=run.replica if run.loop else None,
+            loop=run.loop,
+            optimizers=[state[key] for key in optimizers],
+            optimizer_states=[state[key].state_dict() for key in optimizers] if is_resumable else None,
+            own_entries={},
+            progress=lambda: self._progress(own, self._first_names(state, models)),
+        )
+        try:
+            self._saver.save(to_save, url, storage_options)
+        finally:
+            self._saver.abandon()
+
+    def _global_weights(self, models: dict[str, Any], filters: dict[str, Any]) -> dict[str, Any]:
+        """Only the first rank's are written."""
+        run = self._run
+        with run.global_weights() if models and run.groups.position.replica == 0 else nullcontext():
+            values = partial(self._strategy.plain_values, models, filters)
+            return run_or_raise(self._world, lambda: {} if self._world.rank else _on_host(values()))
+
+    def _warn_of_gaps(self, values: dict[str, Any], has_models: bool, has_optimizers: bool, is_resumable: bool) -> None:
+        loop = self._run.loop
+        if loop is None:
+            return
+        if has_optimizers and not is_resumable:
+            kept = "none of the optimizers' split state" if self._run.replica.splits_optimizer else "no outer state"
+            rank_zero_warn(
+                f"This save lacks a model that is being trained, so it holds {kept}, and only the first rank's values. "
+                "To resume exactly, put all models and optimizers into one state."
+            )
+        if has_models and not is_resumable and loop.steps and not max(loop.synced_at):
+            rank_zero_warn(
+                f"No sync has come in the {loop.steps} steps so far, so this save holds the untrained global weights. "
+                "Call `fabric.strategy.finish()` before the last save."
+            )
+        addresses: set[int] = set()
+        apply_to_collection(values, Tensor, lambda tensor: addresses.add(_address(tensor)), allow_frozen=True)
+        shows_local = not loop.finished and loop.swap.set_aside is None
+        if shows_local and addresses & {_address(p) for p in self._run.replica.model.parameters()} - {0}:
+            rank_zero_warn(
+                "This save holds a model's `state_dict()`, which has one replica's local weights. Put the model and "
+                "the optimizer themselves into the state, to save the global weights and all that a resume needs."
+            )
+
+    def _first_names(self, state: Mapping[str, Any], models: list[str]) -> dict[str, str]:
+        """Several models are named by the order of their `fabric.setup`, which a resumed script must keep."""
+        names = {id(item.parameter): item.name for item in self._run.replica.parameters}
+        return {key: next(names[id(p)] for p in state[key].parameters() if id(p) in names) for key in models}
+
+    def _progress(self, values: dict[str, Any], first_names: dict[str, str]) -> dict[str, Any]:
+        return self._run.progress() | {
+            "values": values,
+            "first_names": first_names,
+            "site": self._run.layout.site,
+            "precision": self._strategy.precision.state_dict(),
+            "random": random_state.capture(self._run.device, self.loader_generators),
+            # Both are the user's loop's to restore.
+            "data": None,
+            "requires_grad": {},
+        }
+
+    def load_raw(self, url: str, target: nn.Module | Optimizer, trusted: bool, apply: Apply) -> dict[str, Any]:
+        """Not collective."""
+        return self._apply(_read(*self._saver.folder(url), trusted), target, apply)
+
+    def load(self, url: str, state: dict[str, Any] | None, trusted: bool, apply: Apply) -> dict[str, Any]:
+        self._run.meet("`fabric.load`")
+        folder, name = self._saver.following_link(url)
+        found = on_first_rank(self._world, partial(search.starting_at, folder, name), f"look for {url}")
+        # Weights alone need no side folder, and must be the ones that were asked for.
+        may_resume = found[0].side is not None and any(isinstance(its, Optimizer) for its in (state or {}).values())
+        source = self._open(search.first_sound(found, self._world), trusted) if may_resume else None
+        read: dict[str, Any] = {}
+        if source is None:
+            gather_from_storage(self._world, lambda: read.update(_read(folder, name, trusted)), f"read {url}")
+        main = source.checkpoint if source else read
+        if CONTENTS not in main:
+            return self._apply(main, state, apply)
+        contents = main[CONTENTS]
+        check_version(contents["version"], url, VERSION)
+        entries, needed = {key: main[key] for key in contents["keys"]}, contents["models"] + contents["optimizers"]
+        entries |= source.progress["values"] if source else {}
+        if source and state and all(isinstance(state.get(key), nn.Module | Optimizer) for key in needed):
+            return self._resume(source, entries, state, apply)
+        if KEY in main and (source or not state):
+            rank_zero_warn(
+                f"Only the global weights were read from {url}, with no outer state and one replica's optimizers. "
+                f"To resume the run, give `fabric.load` a state with the models and optimizers {listed(needed)}."
+            )
+        return self._apply(entries, state, apply)
+
+    def _apply(self, entries: dict[str, Any], state: Any, apply: Apply) -> dict[str, Any]:
+        for optimizer in state.values() if isinstance(state, dict) else [state]:
+            if isinstance(optimizer, Optimizer) and hasattr(optimizer, "owned_range"):
+                raise RuntimeError(
+                    "ZeRO-1 has split this optimizer's state, which can't take a whole one any more. "
+                    "Load it before the first forward pass."
+                )
+        with self._run.loading_weights():
+            return apply(entries, state)
+
+    def _open(self, found: search.Candidate, trusted: bool) -> SaveSource:
+        run, sources = self._run, []
+        to = ResumeTarget(run.layout, run.groups, run.settings, will_train=True)
+        gather_from_storage(self._world, lambda: sources.append(SaveSource(to, found, trusted)), f"read {found.url}")
+        self._saver.note_resumed(found.url, found.manifest)
+        return sources[0]
+
+    def _resume(
+        self, source: SaveSource, entries: dict[str, Any], state: dict[str, Any], apply: Apply
+    ) -> dict[str, Any]:
+        """Before `fabric.setup`, the local weights and the optimizers' state wait for the start of training."""
+        run, progress, contents = self._run, source.progress, source.checkpoint[CONTENTS]
+        run.check_can_resume()
+        models, keys = {key: state[key] for key in contents["models"]}, contents["optimizers"]
+        optimizers, saved = [state[key] for key in keys], source.checkpoint["optimizer_states"]
+        rest = {key: value for key, value in state.items() if key not in keys}
+        entries = {key: value for key, value in entries.items() if key not in keys}
+        remainder = apply(entries, rest)
+        state.update(rest)
+        for key, optimizer, its in zip(keys, optimizers, saved, strict=True):
+            _load_groups(key, optimizer, its["extras"]["param_groups"])
+        if progress["precision"]:
+            self._strategy.precision.load_state_dict(progress["precision"])
+        if progress["site"] and run.layout.site and progress["site"][0] != run.layout.site[0]:
+            source.losses.append(f"this site's own state, since site {progress['site'][0]} saved it")
+        run.resume(partial(self._restore, source, models, optimizers), source.manifest.step if source.manifest else 0)
+        if self._synced(models | {key: state[key] for key in keys}) == (list(models), keys):
+            run.start()
+        if "random" in progress:
+            random_state.restore(progress["random"], run.device, self.loader_generators)
+        return remainder
+
+    def _restore(self, source: SaveSource, models: dict[str, Any], optimizers: list[Optimizer], loop: Loop) -> None:
+        run, replica = self._run, self._run.replica
+        then, now = source.progress["first_names"], self._first_names(models, self._synced(models)[0])
+        if then != now:
+            raise ValueError(
+                f"{source.url} was saved with other trained models, or with another order of `fabric.setup`: their "
+                f"first parameters were {then}, and are {now}. Set them up as that run did."
+            )
+        written = [name for key in models for name in _differing(models[key], source.checkpoint.get(key, {}))]
+        if written:
+            source.losses.append(f"what has been written to {listed(written)} since `fabric.load`")
+        # The loop may have changed the learning rate since `fabric.load`.
+        for optimizer, saved in zip(optimizers, source.checkpoint["optimizer_states"], strict=True):
+            saved["extras"]["param_groups"] = optimizer.state_dict()["param_groups"]
+        gather_or_raise(self._world, lambda: source.load_optimizers(replica, optimizers))
+        source.load_outer_state(loop)
+        replica.model.zero_grad()
+        source.load_gradients(replica)
+        run.continue_from(source.progress)
+        source.warn_of_losses(self._world)
+
+
+def _read(folder: Folder, name: str, trusted: bool) -> dict[str, Any]:
+    data, url = folder.read(name), folder.url(name)
+    # torch.load doesn't check the archive's own checksums.
+    if not pickles.is_intact(data):
+        raise ValueError(f"{url} is damaged, or is no checkpoint.")
+    return pickles.loads(data, url, trusted)
+
+
+def _differing(model: nn.Module, saved: Mapping[str, Tensor]) -> list[str]:
+    named = unwrapped(model).named_parameters()
+    return [name for name, p in named if name in saved and not torch.equal(p, saved[name].to(p))]
+
+
+def _load_groups(key: str, optimizer: Optimizer, saved: list[dict[str, Any]]) -> None:
+    if len(saved) != len(optimizer.param_groups):
+        raise ValueError(
+            f"The saved optimizer {key!r} has {len(saved)} parameter groups, and this one has "
+            f"{len(optimizer.param_groups)}. Build the same groups before `fabric.load`."
+        )
+    for group, its in zip(optimizer.param_groups, saved, strict=True):
+        group.update({name: value for name, value in its.items() if name not in ("params", "param_names")})
+
+
+def _joined(weights: dict[str, Any]) -> dict[str, Any]:
+    """What `load_global_weights` gives: one model's own names, or each model's after its key."""
+    if len(weights) == 1:
+        return next(iter(weights.values()))
+    return {f"{key}.{name}": value for key, named in weights.items() for name, value in named.items()}
+
+
+def _on_host(values: dict[str, Any]) -> dict[str, Any]:
+    """A copy that keeps ties and metadata, and takes no memory on the device."""
+    by_memory: dict[tuple[object, ...], Tensor] = {}
+    copies: dict[int, Tensor] = {}
+
+    def copy(tensor: Tensor) -> None:
+        memory = (_address(tensor) or id(tensor), tensor.dtype, tensor.shape)
+        if memory not in by_memory:
+            by_memory[memory] = tensor.detach().to("cpu", copy=True)
+        copies[id(tensor)] = by_memory[memory]
+
+    apply_to_collection(values, Tensor, copy, allow_frozen=True)
+    return deepcopy(values, copies)
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.data_ptr() if tensor.layout == torch.strided and tensor.is_contiguous() else 0

@@ -1,0 +1,290 @@
+"""The strategy that Fabric's users name. It passes Fabric's calls on to a `FabricRun` and to `FabricCheckpoints`."""
+
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from datetime import timedelta
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+import torch
+from lightning.fabric.plugins import TorchCheckpointIO
+from lightning.fabric.strategies import STRATEGY_REGISTRY, DDPStrategy
+from lightning.fabric.utilities import rank_zero_warn
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+from typing_extensions import override
+
+from lightning_diloco.algorithm.settings import Settings
+from lightning_diloco.comm.context import DEFAULT_TIMEOUT, Context, check_timeout
+from lightning_diloco.comm.topology import Topology
+from lightning_diloco.fabric.checkpoints import FabricCheckpoints
+from lightning_diloco.fabric.compat import OpenFabricStrategy
+from lightning_diloco.fabric.run import FabricRun
+from lightning_diloco.fabric.wrapper import ReplicaModule, unwrapped
+from lightning_diloco.patches import Patch, overriding
+from lightning_diloco.replica.ddp import unknown_options
+from lightning_diloco.replica.layout import Layout
+from lightning_diloco.replica.zero1 import ZeRO1
+from lightning_diloco.startup import connect_ranks
+from lightning_diloco.store.options import StoreExchange, check_exchange
+
+if TYPE_CHECKING:
+    _CheckpointIO = TorchCheckpointIO
+else:
+    _CheckpointIO = object
+
+T = TypeVar("T")
+# Options of the Trainer's strategy that Fabric has no hooks for, and the values at which they do nothing.
+_TRAINER_ONLY = {
+    "pipeline": None,
+    "tensor_parallel_size": 1,
+    **dict.fromkeys(["ddp_comm_hook", "ddp_comm_state", "ddp_comm_wrapper", "model_averaging_period"]),
+}
+# The strategy sets these itself.
+_NOT_FOR_DDP = {"module", "process_group", "device_mesh", "device_ids", "kwargs"}
+
+
+class _AlreadyRead(_CheckpointIO):
+    """Lets Fabric's own `load_checkpoint` put `entries` into a state."""
+
+    entries: dict[str, Any]
+
+    @override
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return self.entries
+
+
+class DiLoCoFabricStrategy(OpenFabricStrategy):
+    """Makes a Fabric loop DiLoCo. `optimizer.step()` drives the syncs, and `finish` makes the last one.
+
+    It takes the options of `DiLoCoStrategy`, but for `pipeline` and `tensor_parallel_size`, and those of Fabric's
+    `DDPStrategy`, which act inside a replica.
+    """
+
+    # These exist only in the ranks' processes.
+    _run: FabricRun | None = None
+    _checkpoints: FabricCheckpoints | None = None
+
+    def __init__(
+        self,
+        *,
+        ranks_per_replica: int | Literal["auto"] = "auto",
+        zero1: ZeRO1 | None = None,
+        exchange: StoreExchange | None = None,
+        timeout: timedelta = DEFAULT_TIMEOUT,
+        **options: Any,
+    ) -> None:
+        if refused := [name for name, unset in _TRAINER_ONLY.items() if options.pop(name, unset) != unset]:
+            raise ValueError(f"`{refused[0]}` can't be used under Fabric. Use a Trainer with DiLoCoStrategy for it.")
+        self.settings = Settings.from_options(
+            **{name: options.pop(name) for name in Settings.option_names() & {*options}}
+        )
+        if unknown := sorted(unknown_options(options, DDPStrategy) | (_NOT_FOR_DDP & options.keys())):
+            raise TypeError(f"DiLoCoFabricStrategy has no option {', '.join(unknown)}. Check the spelling.")
+        check_exchange(exchange)
+        site = (exchange.replica, exchange.replicas) if exchange else None
+        self.layout = Layout(ranks_per_replica=ranks_per_replica, zero1=zero1, site=site)
+        check_timeout(timeout)
+        super().__init__(timeout=timeout, **options)
+        self.exchange, self.timeout = exchange, timeout
+
+    # For users
+
+    @property
+    def replica(self) -> int:
+        return self.layout.replica_of(self.global_rank, self._topology)[0]
+
+    @property
+    def num_replicas(self) -> int:
+        return self.layout.replica_of(self.global_rank, self._topology)[1]
+
+    @property
+    def data_shard(self) -> tuple[int, int]:
+        """(index, count) that an iterable dataset or a hand-made sampler must shard by."""
+        return self.layout.training_shard(self.global_rank, self._topology)
+
+    @property
+    def replica_context(self) -> Context:
+        """This replica's ranks. Its `group` keeps a collective off the slow link."""
+        return _launched(self._run).groups.replica
+
+    @property
+    def steps(self) -> int:
+        """Of the run so far. With `exchange` it follows the other sites, and can jump."""
+        return self._run.steps if self._run else 0
+
+    @property
+    def is_ending(self) -> bool:
+        """Whether a site has ended the run, so that this one should call `finish`."""
+        return bool(self._run and self._run.loop and self._run.loop.is_ending)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """Those of the latest round, for `fabric.log_dict`."""
+        return self._run.manual_loop.metrics if self._run and self._run.manual_loop else {}
+
+    def global_weights(self) -> AbstractContextManager[None]:
+        """A context in which the models hold the global weights, for evaluation. All of a replica's ranks enter it."""
+        return _launched(self._run).global_weights()
+
+    def finish(self) -> None:
+        """Sync the last, partial round, and leave the global weights in the models. Call it on every rank."""
+        _launched(self._run).finish()
+
+    # Setting up
+
+    @property
+    def _topology(self) -> Topology:
+        return self.layout.topology(self.num_nodes, self.num_processes)
+
+    @override
+    def connect(self) -> None:
+        if self._run is not None:
+            return
+        topology = self._topology
+        groups = connect_ranks(self, self.layout, topology, self.settings, self.timeout)
+        self._run = FabricRun(self.layout, self.settings, self.exchange, groups, self.root_device)
+        self._checkpoints = FabricCheckpoints(self, self._run)
+        Patch.FABRIC_INPUT.set(self.precision, self._convert_input)
+        if type(self.checkpoint_io) is not TorchCheckpointIO:
+            rank_zero_warn("DiLoCo writes checkpoints through fsspec itself, and ignores the CheckpointIO plugin.")
+        if self.layout.zero1 and topology.data_size == 1:
+            rank_zero_warn("ZeRO-1 has no effect, because each replica has one rank. Raise `ranks_per_replica`.")
+
+    @override
+    def setup_module(self, module: nn.Module) -> ReplicaModule:  # type: ignore[override]
+        run = _launched(self._run)
+        run.meet("`fabric.setup`")
+        run.tracked.models.append(wrapper := ReplicaModule(module, run.groups, self.ddp_options))
+        run.admit()
+        return wrapper
+
+    @override
+    def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        run = _launched(self._run)
+        if optimizer not in run.tracked.optimizers:
+            run.tracked.optimizers.append(optimizer)
+            run.admit()
+        return optimizer
+
+    @property
+    @override
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        index, count = self.data_shard
+        return {"rank": index, "num_replicas": count}
+
+    @override
+    def process_dataloader(self, dataloader: DataLoader) -> DataLoader:
+        # Each pass draws its workers' seed. From the global generator, a resume within an epoch would draw one more.
+        if dataloader.generator is None:
+            generators = _launched(self._checkpoints).loader_generators
+            generators.append(torch.Generator().manual_seed((torch.initial_seed() + len(generators) + 1) % 2**64))
+            Patch.LOADER_GENERATOR.set(dataloader, generators[-1])
+        return dataloader
+
+    # Steps
+
+    @torch.compiler.disable
+    def _convert_input(self, data: Any) -> Any:
+        if self._run:
+            self._run.before_forward(data)
+        return type(self.precision).convert_input(self.precision, data)
+
+    @override
+    def clip_gradients_norm(self, module: nn.Module, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Tensor:
+        _launched(self._run).complete_gradients(optimizer)
+        return super().clip_gradients_norm(module, optimizer, *args, **kwargs)
+
+    @override
+    def clip_gradients_value(self, module: nn.Module, optimizer: Optimizer, clip_val: float | int) -> None:
+        _launched(self._run).complete_gradients(optimizer)
+        super().clip_gradients_value(module, optimizer, clip_val)
+
+    @override
+    def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
+        """A step that the GradScaler skips counts too, so replicas stay level whichever of them overflows."""
+        with _launched(self._run).stepping(optimizer):
+            return super().optimizer_step(optimizer, **kwargs)
+
+    # Collectives, which cover all ranks as under DDP
+
+    def _meet(self, occasion: str, group: Any = None) -> None:
+        if self._run and group in (None, torch.distributed.group.WORLD):
+            self._run.meet(occasion)
+
+    @override
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        self._meet("a barrier")
+        super().barrier(*args, **kwargs)
+
+    @override
+    def broadcast(self, obj: T, src: int = 0) -> T:
+        self._meet("a broadcast")
+        return super().broadcast(obj, src)
+
+    @override
+    def all_reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
+        self._meet("an all-reduce", group)
+        return super().all_reduce(tensor, group, reduce_op)
+
+    @override
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        self._meet("an all-gather", group)
+        return super().all_gather(tensor, group, sync_grads)
+
+    # Checkpoints
+
+    @override
+    def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
+        return super().get_module_state_dict(unwrapped(module))
+
+    @override
+    def load_module_state_dict(self, module: nn.Module, state_dict: dict[str, Any], strict: bool = True) -> None:
+        super().load_module_state_dict(unwrapped(module), state_dict, strict)
+
+    @override
+    def save_checkpoint(
+        self,
+        path: Any,
+        state: dict[str, Any],
+        storage_options: Any = None,
+        filter: dict[str, Callable[[str, Any], bool]] | None = None,
+    ) -> None:
+        _launched(self._checkpoints).save(os.fspath(path), state, storage_options, filter or {})
+
+    @override
+    def load_checkpoint(
+        self, path: Any, state: Any = None, strict: bool = True, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        load = partial(super().load_checkpoint, path, strict=strict, weights_only=weights_only)
+
+        def apply(entries: dict[str, Any], target: Any) -> dict[str, Any]:
+            with overriding(self, "checkpoint_io", _AlreadyRead, entries=entries):
+                return load(target)
+
+        if self._checkpoints is None:
+            return load(state)
+        read = self._checkpoints.load_raw if isinstance(state, nn.Module | Optimizer) else self._checkpoints.load
+        return read(os.fspath(path), state, weights_only is False, apply)
+
+    # Fabric's wrapper of a model holds the strategy, and users copy and pickle that wrapper.
+
+    def __deepcopy__(self, _: object) -> "DiLoCoFabricStrategy":
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_run", "_checkpoints")}
+
+
+def _launched(part: T | None) -> T:
+    if part is None:
+        raise RuntimeError("The ranks are not connected yet. Call `fabric.launch()` first.")
+    return part
+
+
+STRATEGY_REGISTRY.register("diloco", DiLoCoFabricStrategy, description="DiLoCo: local steps, rare syncs", override=True)
+STRATEGY_REGISTRY.register(
+    "diloco_auto", DiLoCoFabricStrategy, description="DiLoCo, tuned to the link", override=True, tune=True
+)

@@ -1,0 +1,50 @@
+"""Turns the plain values that earlier releases stored into today's. Readers call these, so no other code has to know.
+
+A whole bucket of format version 1 is migrated by `store/version1.py`.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+
+def upgrade_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Release 0.1.0 may store no merge and means the mean. Before 0.3.0, no rule had a brake."""
+    return {**stored, "merge": stored.get("merge", "mean"), "brake": stored.get("brake", False)}
+
+
+def upgrade_outer_state(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Fill in what earlier releases lack of the values that `engine.state.export` gives."""
+    steps = stored["steps"]
+    defaults = {
+        "ended_at": 0,
+        "is_tuning": False,
+        "steps_trained": ([steps - step for step in stored["synced_at"]], steps),
+        "accepted_movement": {},
+        "left_out_at": None,
+    }
+    upgraded = {
+        "settings": upgrade_settings(stored["settings"]),
+        "in_flight": [(apply_at, {"outliers": (), **report}) for apply_at, report in stored["in_flight"]],
+        "by_name": {"cohorts": {}, "written_buffers": {}, **stored["by_name"]},
+    }
+    return defaults | dict(stored) | upgraded
+
+
+def upgrade_outer_loop_dict(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """For the result of `OuterLoop.state_dict()`."""
+    layout = {"merge": "mean", **stored["layout"]}
+    return {**stored, "layout": layout, "values": upgrade_outer_state(stored["values"])}
+
+
+def parameter_order(optimizer: Mapping[str, Any], stepped: Sequence[str], stages: int) -> list[list[str]] | None:
+    """Return the names in each of a saved optimizer's groups, or None if they can't be known.
+
+    Release 0.1.0 stored no order. But an unsplit optimizer listed the parameters that it `stepped` in order.
+    """
+    if optimizer.get("order"):
+        return optimizer["order"]
+    groups = [group["params"] for group in optimizer["extras"]["param_groups"]]
+    count = sum(map(len, groups))
+    if stages > 1 or (stepped and (optimizer["is_split"] or len(stepped) != count)):
+        return None
+    return [[stepped[position] if stepped else "" for position in group] for group in groups]

@@ -1,1 +1,0 @@
-"""The algorithm, whatever joins the replicas. `loop.py` holds the loop, and `step.py` its arithmetic."""

@@ -1,0 +1,49 @@
+"""The base of the JSON files that describe saves and runs. Each has typed fields and a format version."""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar
+
+import msgspec
+from typing_extensions import Self
+
+
+class DamagedError(OSError):
+    """A stored file is missing or has changed, or it doesn't fit the state that it was to be applied to."""
+
+
+def check_version(version: object, url: str, newest: int) -> None:
+    if not isinstance(version, int) or version > newest:
+        raise ValueError(
+            f"{url} has format version {version}, and this release reads up to {newest}. Upgrade lightning-diloco."
+        )
+
+
+@dataclass
+class Record:
+    """A file holds the fields beside the version. A format with a checksum overrides `_seal` and `_unseal`."""
+
+    VERSION: ClassVar[int] = 1
+
+    def dump(self) -> bytes:
+        # The detour through JSON gives a checksum the values as a reader will see them.
+        return json.dumps(self._seal(json.loads(json.dumps(asdict(self))))).encode()
+
+    @classmethod
+    def parse(cls, data: bytes, url: str) -> Self:
+        """Raises DamagedError for a damaged file, and ValueError for one that a later release wrote."""
+        try:
+            return msgspec.convert(cls._unseal(json.loads(data), url), cls)
+        except (json.JSONDecodeError, UnicodeError, msgspec.ValidationError, KeyError, TypeError) as error:
+            raise DamagedError(f"{url} is damaged") from error
+
+    @classmethod
+    def _seal(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Return the file's JSON document."""
+        return {"version": cls.VERSION, **fields}
+
+    @classmethod
+    def _unseal(cls, document: dict[str, Any], url: str) -> dict[str, Any]:
+        """Check a file's JSON document, and return its fields."""
+        check_version(document["version"], url, cls.VERSION)
+        return document

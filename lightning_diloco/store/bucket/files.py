@@ -1,0 +1,267 @@
+"""Reads and writes a run's files, and outlasts a store that fails for a while."""
+
+import math
+import re
+import threading
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+from lightning_diloco.storage.clock import Clock
+from lightning_diloco.storage.folder import Chunk
+from lightning_diloco.storage.records import DamagedError
+from lightning_diloco.storage.retries import RetryPolicy
+from lightning_diloco.store.bucket import records
+from lightning_diloco.store.bucket.records import MissingError, R, RunPosition, RunRecord, Snapshot, SyncManifest
+
+T = TypeVar("T")
+# What a job can post to a sync. Of one job's posts, the last in this order counts.
+COMING, LEFT, READY = _KINDS = "coming", "left", "ready"
+# Where a run that was carried over from version 1 keeps its own files.
+_CARRIED_OVER = "v2/"
+
+
+class Store(Protocol):
+    """The part of `storage.folder.Folder` that the protocol uses."""
+
+    def url(self, name: str = "") -> str: ...
+
+    def under(self, policy: RetryPolicy) -> "Store": ...
+    def read_at_once(self, name: str) -> bytes: ...
+    def write(self, name: str, *chunks: Chunk) -> None: ...
+    def create(self, name: str, *chunks: Chunk) -> bool: ...
+    def entries(self, name: str = "") -> Mapping[str, Mapping[str, Any]]: ...
+    def remove(self, name: str, recursive: bool = False) -> None: ...
+
+
+@dataclass
+class SyncListing:
+    """One listing of a sync's folder."""
+
+    decided: bool = False
+    # By replica: the newest incarnation that has posted, and what.
+    latest: dict[int, tuple[int, str]] = field(default_factory=dict)
+    # By replica: the newest incarnation that has left.
+    left: dict[int, int] = field(default_factory=dict)
+    # The numbers of the slices that have been merged.
+    merged: set[int] = field(default_factory=set)
+
+    def of_kind(self, kind: str) -> dict[int, int]:
+        return {replica: incarnation for replica, (incarnation, its) in sorted(self.latest.items()) if its == kind}
+
+
+class Activity:
+    """What a rank has moved, and what it waits for."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock, self._lock = clock, threading.Lock()
+        # Until `waiting_until`, the wait is bound to last.
+        self._waiting_for, self._trouble, self.waiting_until = "the store", "", -math.inf
+        # Slices and their bytes, and the seconds of each part of a sync: in all, and the last time.
+        self.totals: Counter[str] = Counter()
+        self.latest: Counter[str] = Counter()
+
+    @property
+    def cause(self) -> str:
+        return f"the store ({self._trouble})" if self._trouble else self._waiting_for
+
+    def will_wait(self, what: str, seconds: float = 0) -> None:
+        """`seconds` are the most that it can last, if it is bounded."""
+        now = self._clock.now()
+        self._waiting_for, self.waiting_until = what, now + seconds if seconds else min(self.waiting_until, now)
+
+    def note_trouble(self, error: str) -> None:
+        self._trouble = error
+
+    def add(self, what: str, amount: Any) -> None:
+        with self._lock:
+            self.totals[what] += amount
+            self.latest[what] = amount
+
+    @contextmanager
+    def timing(self, what: str) -> Iterator[None]:
+        started = self._clock.now()
+        yield
+        self.add(what, self._clock.now() - started)
+
+
+class RunFiles:
+    """With `outlasts_failures`, a failed request is repeated until the clock stops. `store` itself soon gives up."""
+
+    def __init__(
+        self, store: Store, clock: Clock, outlasts_failures: bool = True, activity: Activity | None = None
+    ) -> None:
+        self.store = store
+        self.clock = clock
+        self.activity = activity or Activity(clock)
+        self._store = store.under(RetryPolicy(math.inf, on_failure=self._note_failure)) if outlasts_failures else store
+        self._prefix = ""
+
+    def carried_over(self) -> None:
+        """Keep clear of the files of version 1 from now on."""
+        self._prefix = _CARRIED_OVER
+
+    def path(self, name: str) -> str:
+        return (self._prefix + name).rstrip("/")
+
+    def read(self, name: str) -> bytes | None:
+        try:
+            return self._request(self._store.read_at_once, self.path(name))
+        except FileNotFoundError:
+            self.activity.note_trouble("")
+            return None
+
+    def write(self, name: str, *chunks: Chunk) -> None:
+        self._request(self._store.write, self.path(name), *chunks)
+
+    def create(self, name: str, *chunks: Chunk) -> bool:
+        return self._request(self._store.create, self.path(name), *chunks)
+
+    def remove(self, name: str) -> None:
+        self._request(self._store.remove, self.path(name))
+
+    def remove_folder(self, name: str) -> None:
+        def walk(folder: str) -> Iterator[str]:
+            for child, entry in sorted(self._request(self._store.entries, self.path(folder)).items()):
+                yield from walk(f"{folder}/{child}") if entry["type"] == "directory" else [f"{folder}/{child}"]
+
+        list(self.clock.map(self.remove, walk(name)))
+        self._request(self._store.remove, self.path(name), True)
+
+    def names(self, folder: str, pattern: str) -> list[re.Match[str]]:
+        found = (re.fullmatch(pattern, name) for name in sorted(self._request(self._store.entries, self.path(folder))))
+        return [match for match in found if match]
+
+    def read_slice(self, name: str) -> memoryview:
+        data = self.read(name)
+        if data is None:
+            raise MissingError(f"{name} is missing")
+        if data[-4:] != _seal(name, memoryview(data)[:-4]):
+            raise DamagedError(f"{name} is damaged")
+        self._count("down", name, data)
+        return memoryview(data)[:-4]
+
+    def write_slice(self, name: str, data: Chunk) -> None:
+        self.write(name, data, _seal(name, data))
+        self._count("up", name, data)
+
+    def create_slice(self, name: str, data: Chunk) -> bool:
+        has_won = self.create(name, data, _seal(name, data))
+        self._count("up", name, data)
+        return has_won
+
+    def record(self, kind: type[R], name: str) -> R | None:
+        data = self.read(name)
+        return None if data is None else kind.parse(data, name)
+
+    def sound_records(self, kind: type[R], folder: str) -> list[R]:
+        def read(match: re.Match[str]) -> R | None:
+            with suppress(DamagedError):
+                return self.record(kind, f"{folder}/{match[0]}")
+            return None
+
+        return list(filter(None, self.clock.map(read, self.names(folder, r"[\d-]+\.json"))))
+
+    def version(self) -> int | None:
+        data = self.read(records.RUN)
+        return None if data is None else records.version_of(data)
+
+    def run(self) -> RunRecord | None:
+        run = self.record(RunRecord, records.RUN)
+        if run is not None and run.is_carried_over:
+            self.carried_over()
+        return run
+
+    def manifest(self, index: int) -> SyncManifest | None:
+        """The decision, if there is one yet."""
+        manifest = self.record(SyncManifest, records.manifest_name(index))
+        self.require_kept(index)
+        return manifest
+
+    def require_kept(self, index: int) -> None:
+        """Call after reading: below the floor, a job that slept may have created a deleted file anew."""
+        if self.floor() > index:
+            raise DamagedError(f"sync {index} has been cleaned up")
+
+    def floor(self) -> int:
+        """Syncs and snapshots below this index are void."""
+        return max((int(match[1]) for match in self.names("snapshots", r"(\d+)\.floor")), default=0)
+
+    def posts(self, index: int) -> SyncListing:
+        found = self.names(records.sync_folder(index), rf"manifest\.json|(\d+)-(\d+)\.({'|'.join(_KINDS)}|merged)")
+        by_jobs = (match for match in found if match[3] in _KINDS)
+        posts = sorted((int(match[2]), _KINDS.index(match[3]), int(match[1])) for match in by_jobs)
+        return SyncListing(
+            any(match[1] is None for match in found),
+            {replica: (incarnation, _KINDS[kind]) for incarnation, kind, replica in posts},
+            {replica: incarnation for incarnation, kind, replica in posts if _KINDS[kind] == LEFT},
+            {int(match[1]) for match in found if match[3] == "merged"},
+        )
+
+    def snapshots(self, run: RunRecord) -> list[Snapshot]:
+        """Those from the floor on whose records are whole, newest first."""
+        while True:
+            floor, found = self.floor(), [run.origin, *self.sound_records(Snapshot, "snapshots")]
+            if kept := [snapshot for snapshot in reversed(found) if snapshot.index >= floor]:
+                return kept
+            if self.floor() == floor:
+                raise DamagedError(f"{self.store.url()} has no snapshot left")
+
+    def newest_head(self, run: RunRecord) -> RunPosition:
+        """Where the run stands, whether or not all that led there can still be read."""
+
+        def read(index: int) -> SyncManifest | bool | None:
+            try:
+                return self.record(SyncManifest, records.manifest_name(index))
+            except DamagedError:
+                return True
+
+        while True:
+            head = start = self.snapshots(run)[0].head
+            later = [int(match[0]) for match in self.names("syncs", r"\d+") if int(match[0]) >= head.next_index]
+            for index, found in zip(later, self.clock.map(read, later), strict=True):
+                if found:
+                    head = head.after(found) if isinstance(found, SyncManifest) else head.after_lost(index)
+            if self.floor() <= start.next_index:
+                return head
+
+    def _count(self, direction: str, name: str, data: Chunk) -> None:
+        self.activity.add("slices", 1)
+        self.activity.add(f"{'sync' if name.startswith('syncs') else 'snapshot'} bytes {direction}", len(data))
+
+    def _request(self, request: Callable[..., T], *arguments: Any) -> T:
+        self.clock.sleep(0)  # raises if the job is closing
+        result = request(*arguments)
+        self.activity.note_trouble("")
+        return result
+
+    def _note_failure(self, cause: str) -> None:
+        self.activity.note_trouble(cause)
+        self.clock.sleep(0)
+
+
+def _seal(name: str, data: Chunk) -> bytes:
+    """It covers the name too, so that a slice can't stand in for another."""
+    return zlib.crc32(data, zlib.crc32(name.encode())).to_bytes(4, "little")
+
+
+def probe(store: Store, token: str) -> None:
+    """Refuse a store on which two sites could both win a sync."""
+    name = f"probe-{token}"
+    try:
+        enforced = store.create(name, b"first") and not store.create(name, b"second")
+        enforced = enforced and store.read_at_once(name) == b"first"
+        store.remove(name)
+    except OSError as error:
+        raise type(error)(
+            f"{error}. `StoreExchange` needs an existing bucket or folder, the rights to read, write, list and delete "
+            "in it, and create-if-absent writes."
+        ) from error
+    if not enforced:
+        raise ValueError(
+            f"{store.url()} does not enforce create-if-absent writes, so the sites could disagree on a round. "
+            "Use a store that honours `If-None-Match: *`, such as S3 or a recent MinIO, or a shared folder."
+        )

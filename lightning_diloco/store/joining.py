@@ -1,0 +1,150 @@
+"""Takes a site's ranks into a run: begins it if nobody has, and gives them its state. Collective."""
+
+from collections.abc import Collection, Mapping
+from functools import partial
+from typing import Any
+
+from lightning_diloco.algorithm.settings import Settings
+from lightning_diloco.comm.groups import Groups
+from lightning_diloco.engine.front_end import FrontEnd
+from lightning_diloco.names import listed
+from lightning_diloco.replica.placement import align
+from lightning_diloco.store import version1
+from lightning_diloco.store.bucket.files import RunFiles, probe
+from lightning_diloco.store.bucket.records import FrozenSet, Profile, RunPlan, RunPosition, RunRecord, StateRequest
+from lightning_diloco.store.bucket.slices import RunModel
+from lightning_diloco.store.protocol.admission import Admission, first_manifest
+from lightning_diloco.store.protocol.follower import Follower
+from lightning_diloco.store.protocol.ranks import SingleRank
+from lightning_diloco.store.protocol.site import Site
+from lightning_diloco.store.reading import open_run
+from lightning_diloco.store.stored_run import ReadableRun
+from lightning_diloco.store.tensors.frozen_base import FrozenBase
+from lightning_diloco.store.tensors.local_state import LocalState, require_same_model
+from lightning_diloco.store.tensors.run_state import RunState
+from lightning_diloco.weights.global_weights import GlobalWeights
+
+# The options that decide what a sync holds, and when. The rule's come on top.
+_SHARED = ("sync_every", "compression", "fragments", "overlap_steps")
+
+
+class Joining:
+    """After `enter` it has the parts that the site goes on with. `step` is that of the site's checkpoint."""
+
+    def __init__(
+        self, site: Site, ranks: SingleRank, weights: GlobalWeights, groups: Groups, settings: Settings, step: int
+    ) -> None:
+        self._site, self._ranks, self._weights, self._groups = site, ranks, weights, groups
+        self.settings, self._step, self._optimizer = settings, step, weights.rule.optimizer
+        self.local_state = LocalState(weights, groups)
+        self._model = RunModel(self.local_state.describe())
+        self.state = RunState(self._model, ranks, self.local_state.hold, self._optimizer, weights.device)
+
+    def enter(self, shared: Mapping[str, Any], profile: Profile, front_end: FrontEnd) -> set[str]:
+        """Returns the parameters whose `G` is no longer the one that the site came with."""
+        site, ranks, weights, state = self._site, self._ranks, self._weights, self.state
+        if of_run := ranks.on_first(self._settings_of_run):
+            self.settings = self.settings.continuing(of_run)
+        settings = {name: getattr(self.settings, name) for name in _SHARED} | self.settings.rule_options()
+        own = RunPlan(settings | dict(shared), dict(weights.fragment_of), self.settings.outer_bucket_mb or 8)
+        first_step = front_end.first_global_step()
+        admission = Admission(
+            site, own, self._step, partial(self._check, None if front_end.has_resumed() else first_step)
+        )
+        run, incarnation = ranks.on_first(lambda: (self._find_run(admission, profile), site.lease.incarnation))
+        self.follower = Follower(site, ranks, state, incarnation)
+        self.base = FrozenBase(weights, self._model, site, ranks, incarnation)
+        if run is None:
+            run = self._begin(admission, own, profile, front_end.hparams_name, first_step)
+        if run.is_carried_over:
+            site.files.carried_over()
+        plan = ranks.on_first(partial(admission.settle_plan, run))
+
+        tracked = self._anywhere(weights.tracked)
+        state.start_from(self.local_state.global_buffers(), run.frozen)
+        before = state.digests_by_name(tracked)
+        # A checkpoint's weights have moved on from the frozen values, and that is as it should be.
+        candidates = run.frozen.keys() - self._anywhere(weights.buffers.moving) - (tracked if self._step else set())
+        lacking = self.base.lacking(run, candidates)
+        lacking -= self._take(lacking, ranks.on_first(self.base.stored) if lacking else [])
+        if any(ranks.gather(plan.fragment_of != weights.fragment_of)):
+            weights.overwrite_local()
+            weights.start_over(also=weights.tracked, fragment_of=plan.fragment_of)
+        state.start_from(state.buffers, run.frozen)
+        self.follower.join(run, plan)
+        self._ask_for(lacking)
+        after = state.digests_by_name(self._anywhere(weights.tracked))
+        return {name for name, its in after.items() if name not in before or its.get("") != before[name].get("")}
+
+    def _settings_of_run(self) -> dict[str, Any] | None:
+        """Those under which the run goes on, if there is one already."""
+        site = self._site
+        probe(site.files.store, site.token)
+        run = open_run(RunFiles(site.files.store, site.files.clock, activity=site.files.activity))
+        return run.overview().newest.plan.settings if run else None
+
+    def _find_run(self, admission: Admission, profile: Profile) -> RunRecord | None:
+        def check(run: ReadableRun) -> None:
+            require_same_model(run.model.description, self._model.description, False, self._site.files.store.url())
+            admission.require_fit(run.overview().newest, is_alone=True)
+
+        version1.migrate(self._site, check, self._optimizer, profile)
+        return admission.find_run()
+
+    def _check(self, first_step: int | None, run: RunRecord) -> None:
+        url = self._site.files.store.url()
+        require_same_model(run.model, self._model.description, self._step == run.origin.manifest.step == 0, url)
+        if None not in (first_step, run.first_global_step) and first_step != run.first_global_step:
+            raise ValueError(
+                f"The run at {url} began at `global_step` {run.first_global_step}, and this site at {first_step}, "
+                "which would shift its schedules. Start every site from the same ordinary checkpoint, or none from one."
+            )
+
+    def _begin(
+        self, admission: Admission, plan: RunPlan, profile: Profile, hparams_name: str | None, first_step: int | None
+    ) -> RunRecord:
+        model, tracked = self._model, self._anywhere(self._weights.tracked)
+        self.state.start_from(self.local_state.global_buffers(), {})
+        self.state.gather_brakes(self._weights.brakes)
+        head = RunPosition(first_manifest(self._site.replica, plan, self._step, model.mask(tracked)), plan)
+        origin, frozen = self.follower.snapshots.upload(head), self.base.digests(set(model.names) - tracked)
+        own = RunRecord(dict(model.description), origin, frozen, profile, hparams_name, first_step)
+        run = self._ranks.on_first(partial(admission.begin, own))
+        if run.origin.folder == origin.folder:
+            self.base.give_if_small(run)
+        return run
+
+    def _take(self, names: set[str], stored: list[FrozenSet]) -> set[str]:
+        if taken := self.base.take(names, stored):
+            align([item for item in self._weights.parameters if item.name in taken], [], self._groups)
+            self._weights.rebase(taken)
+            self._weights.watch_frozen()
+            self.state.forget_digests(taken)
+        return taken
+
+    def _ask_for(self, lacking: set[str]) -> None:
+        """Until a live site has stored them, or the run's state has come to hold them."""
+        ranks, follower, tried = self._ranks, self.follower, list[FrozenSet]()
+
+        def ask() -> bool:
+            request, what = StateRequest(self._model.mask(lacking)), f"a site to store the frozen {listed(lacking)}"
+            return has_come() or follower.requests.ask(request, what, has_come)
+
+        def has_come() -> bool:
+            return self.base.stored() != tried
+
+        while lacking:
+            lacking -= {*self._model.named(follower.head.manifest.tracked), *ranks.share(list(self.state.buffers))}
+            if not lacking:
+                return
+            if not ranks.on_first(ask):
+                raise ValueError(
+                    f"The frozen {listed(lacking)} differ from those of the run at {self._site.files.store.url()}, "
+                    "and no site is alive that has the run's. Load the same base model here, or start such a site too."
+                )
+            tried = ranks.on_first(self.base.stored)
+            lacking -= self._take(lacking, tried)
+            follower.catch_up()
+
+    def _anywhere(self, names: Collection[str]) -> set[str]:
+        return set().union(*self._ranks.gather(set(names)))

@@ -1,0 +1,103 @@
+"""Watches the next sync beside training, and tells a slow site when to send what it has."""
+
+import statistics
+import threading
+from collections import deque
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from lightning_diloco.store.bucket.records import Marker, SyncManifest
+from lightning_diloco.store.protocol.site import Site
+
+# Sites whose steps differ by less than this factor count as equally fast.
+SLOWER = 1.5
+
+
+class ClosingSync(NamedTuple):
+    """A sync that is closing without this site so far."""
+
+    sync: int
+    seen: Marker | SyncManifest
+    since: float
+    is_awaited: bool
+
+
+def should_send(closing: ClosingSync, now: float, steps: int, pace: float, grace: float) -> bool:
+    """Whether to cut the round short. Equally fast sites finish it, so that their result doesn't depend on timing."""
+    seen = closing.seen
+    if seen.step == steps:
+        return False  # the sync is due anyway
+    if seen.step < steps or not closing.is_awaited or (isinstance(seen, SyncManifest) and not seen.final):
+        return True
+    is_slower = isinstance(seen, Marker) and 0 < SLOWER * seen.pace < pace
+    needed = (seen.step - steps) * pace
+    return (is_slower and needed > grace / 100) or now - closing.since + needed > grace / 2
+
+
+class Pacer:
+    """For a job's first rank."""
+
+    def __init__(self, site: Site, steps_per_sync: float) -> None:
+        self._site, self._clock, self._grace = site, site.files.clock, site.options.grace
+        self._steps_per_sync = steps_per_sync
+        self._closing: ClosingSync | None = None
+        self._durations: deque[float] = deque(maxlen=15)
+        self._transfer: Future[Any] | None = None
+        self._announcement: Future[None] | None = None
+        self._idle_since, self._wake = self._clock.now(), threading.Event()
+
+    def note_step(self, seconds: float) -> None:
+        self._durations.append(seconds)
+
+    def note_transfer(self, transfer: "Future[Any]") -> None:
+        """The watch rests until it is done."""
+        self._transfer = transfer
+        transfer.add_done_callback(self.wake)
+
+    def wake(self, _: object = None) -> None:
+        self._idle_since = self._clock.now()
+        self._wake.set()
+
+    def announce(self) -> None:
+        if self._site.has_to_announce and (self._announcement is None or self._announcement.done()):
+            self._announcement = self._clock.submit(self._site.announce)
+
+    @property
+    def pace(self) -> float:
+        """Seconds a step. A median, which a validation or a slow first batch doesn't move."""
+        return statistics.median(self._durations) if len(self._durations) >= 3 else 0.0
+
+    @property
+    def is_transferring(self) -> bool:
+        return self._transfer is not None and not self._transfer.done()
+
+    def closing_step(self, sync: int, steps: int) -> int:
+        """The run's step if the site should send `sync` now, after `steps` steps, and otherwise 0."""
+        closing = self._closing
+        if closing and closing.sync == sync and should_send(closing, self._clock.now(), steps, self.pace, self._grace):
+            return max(closing.seen.step, steps)
+        return 0
+
+    def watch(self) -> None:
+        """Runs until it is woken after the clock has stopped."""
+        while True:
+            was_woken = self._wake.wait(self._pause())
+            self._wake.clear()
+            self._clock.sleep(0)
+            if not (was_woken or self.is_transferring or self._site.head.manifest.final):
+                self._look()
+
+    def _pause(self) -> float:
+        """Sleep through the first half of the fastest replica's round, and then look ever more rarely."""
+        idle, (last, plan) = self._clock.now() - self._idle_since, self._site.head
+        fastest = min((marker.pace for marker in last.attending), default=0.0)
+        # The opening's syncs follow each other sooner.
+        steps = min(self._steps_per_sync, plan.schedule.step_of(last.next_sync) - last.step)
+        return min(max(fastest * steps / 2 - idle, idle / 8, 0.01), self._grace / 4, 5)
+
+    def _look(self) -> None:
+        head = self._site.head
+        sync = head.manifest.next_sync
+        last = self._closing if self._closing and self._closing.sync == sync else None
+        if not (last and isinstance(last.seen, SyncManifest)) and (seen := self._site.look(head.next_index)):
+            self._closing = ClosingSync(sync, seen, last.since if last else self._clock.now(), self._site.is_attending)

@@ -1,0 +1,131 @@
+"""What a site tells its operator: in its log, and through its heartbeat in `inspect`."""
+
+import logging
+import math
+import warnings
+from collections import Counter
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from lightning_diloco.storage.records import DamagedError
+from lightning_diloco.store.bucket.records import Marker, Profile, RunPosition, RunRecord, sha256_checksum
+from lightning_diloco.store.profiles import contrast
+from lightning_diloco.store.protocol.site import Site
+
+log = logging.getLogger("lightning_diloco")
+# Batches may differ between sites, but hardly by this factor.
+_UNLIKE_BATCHES = 16
+
+
+class SiteLog:
+    """For a job's first rank. Each warning is given once."""
+
+    def __init__(self, site: Site, profile: Profile) -> None:
+        self._site, self._profile, self._activity = site, profile, site.files.activity
+        self._url, self._replica = site.files.store.url(), site.replica
+        self.checksum = sha256_checksum(profile.dump())[-8:]
+        self._given: set[object] = {self.checksum}
+        self._status: dict[str, Any] = {}
+        self._missed = self._cut_short = 0
+
+    def publish_profile(self) -> None:
+        self._site.files.write(_profile_name(self._replica), self._profile.dump())
+
+    def note_joined(self, run: RunRecord, head: RunPosition) -> None:
+        last = head.manifest
+        if report := contrast(run.profile, self._profile, "at the run's start"):
+            warnings.warn(f"Replica {self._replica} trains otherwise than the run began: {report}.", stacklevel=1)
+        if last.final:
+            warnings.warn(
+                f"NOTHING WILL BE TRAINED: the run at {self._url} has already ended at step {last.step}. The model "
+                "gets its final weights. Raise `max_steps` to extend it, or give a new run a new URL.",
+                stacklevel=1,
+            )
+        self.note_status(step=last.step)
+
+    def note_status(self, **values: Any) -> None:
+        seconds = {f"{part}_seconds": self._activity.totals[part] for part in ("upload", "download", "waiting")}
+        finite = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in values.items()}
+        self._status = self._status | seconds | finite
+        self._site.lease.note(status=self._status)
+
+    def note_head(self, head: RunPosition, damaged: frozenset[int]) -> None:
+        last = head.manifest
+        self.note_status(step=last.step)
+        if last.final:
+            self._warn("end", f"replica {last.ended_by} ended the run at step {last.step}: {last.reason}.")
+        if damaged:
+            log.warning(
+                f"DiLoCo: the uploads of replicas {sorted(damaged)} at step {last.step} were damaged, and left out."
+            )
+        own = next((marker for marker in last.attending if marker.replica == self._replica), None)
+        for other in (marker for marker in last.attending if marker.profile):
+            if self._is_new(other.profile):
+                self._site.files.clock.spawn(partial(self._compare_profiles, other.replica))
+            if own is not None:
+                self._compare_batches(own, other)
+
+    def note_missed(self) -> None:
+        """For a sync that was decided without this site."""
+        self._missed += 1
+        up, down, grace = self._activity.latest["upload"], self._activity.latest["download"], self._site.options.grace
+        if self._missed > 1 and up + down > grace / 2:
+            self._warn(
+                "missed",
+                f"replica {self._replica} misses syncs because its link is slow: it needs {down:.1f} s to download one "
+                f"and {up:.1f} s to upload one, and the others wait only {grace:g} s. Set `grace_seconds` to at least "
+                f'{math.ceil(3 * (up + down))} at every site, or send less with `compression="int4"`.',
+            )
+
+    def note_cut_short(self, head: RunPosition) -> None:
+        """For a round that this site has ended early to keep up."""
+        self._cut_short += 1
+        pace = min((marker.pace for marker in head.manifest.attending if marker.pace), default=0.0)
+        seconds, schedule = self._activity.latest["download"], head.plan.schedule
+        if self._cut_short > 2 and pace and seconds > max(0.25, pace * schedule.steps_between_syncs / 2):
+            steps = math.ceil(seconds / pace)
+            self._warn(
+                "cut short",
+                f"replica {self._replica} trains few steps of each round because its link is slow: it needs "
+                f"{seconds:.1f} s to download a sync, in which the fastest site makes {steps} steps. Restart all sites "
+                f"with `sync_every` at {10 * steps * schedule.fragments} or more, or send less with "
+                '`compression="int4"`.',
+            )
+
+    def _compare_profiles(self, replica: int) -> None:
+        with suppress(DamagedError):
+            theirs = self._site.files.record(Profile, _profile_name(replica))
+            if theirs and (report := contrast(theirs, self._profile, f"at replica {replica}")):
+                log.warning(f"DiLoCo: replicas {replica} and {self._replica} train differently: {report}.")
+
+    def _compare_batches(self, own: Marker, other: Marker) -> None:
+        if max(own.batch, other.batch) >= _UNLIKE_BATCHES * min(own.batch, other.batch) > 0:
+            self._warn(
+                ("batch", other.replica),
+                f"replica {other.replica} counts {other.batch:g} samples a step and rank, this one {own.batch:g}. "
+                "Sites are weighed by these counts, so all must count the same thing, be it tokens or sequences.",
+            )
+
+    def _warn(self, key: object, text: str) -> None:
+        if self._is_new(key):
+            log.warning(f"DiLoCo: {text}")
+
+    def _is_new(self, key: object) -> bool:
+        is_new = key not in self._given
+        self._given.add(key)
+        return is_new
+
+
+def describe_totals(totals: Counter[str]) -> str:
+    up, down, state_up, state_down = (
+        f"{totals[f'{kind} bytes {way}'] / 1e6:,.1f} MB" for kind in ("sync", "snapshot") for way in ("up", "down")
+    )
+    return (
+        f"This site uploaded {up} and downloaded {down} for syncs, and {state_up} and {state_down} for snapshots and "
+        "frozen parameters."
+    )
+
+
+def _profile_name(replica: int) -> str:
+    return f"replicas/{replica:d}/profile.json"

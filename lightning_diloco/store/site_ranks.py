@@ -1,0 +1,103 @@
+"""Keeps a site's ranks together while their threads deal with the store."""
+
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, wait
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from lightning_diloco import tasks
+from lightning_diloco.comm.groups import Groups, gather_or_raise
+from lightning_diloco.engine.front_end import Requests
+from lightning_diloco.engine.meetings import Flag
+from lightning_diloco.engine.members import DivergedError
+from lightning_diloco.engine.transport import PreemptedError
+from lightning_diloco.storage.records import DamagedError
+from lightning_diloco.store.protocol.ranks import SingleRank
+from lightning_diloco.store.protocol.site import Site
+from lightning_diloco.tasks import LongWait
+
+T = TypeVar("T")
+_SITE_FLAGS = [flag for flag in Flag if flag != Flag.STOP]
+# How long a pre-empted site still waits for a sync, which lets one complete whose replicas are all there.
+_LEAVE_AFTER_SECONDS = 2.0
+
+
+class SiteRanks(SingleRank):
+    def __init__(self, groups: Groups, site: Site, requests: Requests) -> None:
+        super().__init__(site.files.clock)
+        self._context, self._link, self._timeout = groups.replica, groups.replica_link, groups.timeout
+        self.rank, self.size, self._site, self._requests = groups.replica.rank, groups.replica.size, site, requests
+        # The flags of all the site's ranks, as of the last call to `agree`. They never go through the store.
+        self.flags = Flag.NONE
+        self.begin_waiting(Flag.NONE)
+
+    def begin_waiting(self, leave_on: Flag) -> None:
+        """The waits that follow end if one of these flags is raised."""
+        self._leave_on, self._began_at = leave_on, time.monotonic()
+
+    def agree(self, *values: int) -> list[int]:
+        """The largest of each value over the ranks."""
+        own = self._requests()
+        votes = torch.tensor([*(own & flag for flag in _SITE_FLAGS), *values], dtype=torch.int64, device="cpu")
+        self._context.all_reduce(votes, "max").wait()
+        agreed = votes.tolist()
+        self.flags = Flag(sum(agreed[: len(_SITE_FLAGS)]))
+        return agreed[len(_SITE_FLAGS) :]
+
+    def gather(self, value: T) -> list[T]:
+        return self._context.gather_objects(value)
+
+    def share(self, value: T) -> T:
+        return self._context.broadcast_object(value)
+
+    def send_receive(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> None:
+        self._link.send_receive(sends, receives).wait()
+
+    def wait(self, future: "Future[Any] | None", meanwhile: Callable[[], None] | None = None) -> Any:
+        """`timeout` counts from the last slice that any rank has moved, and leaves out what the grace time bounds."""
+        activity, timeout = self._site.files.activity, self._timeout.total_seconds()
+        first_notice = min(self._site.options.grace + 1, timeout / 2, tasks.NOTICE_SECONDS)
+        long_wait = LongWait(waiter := f"replica {self._site.replica}", first_notice)
+        moved_at, slices = time.monotonic(), activity.totals["slices"]
+        while True:
+            is_busy = future is not None and not wait([future], timeout=0.1).done
+            has_failed = future is not None and not is_busy and future.exception() is not None
+            now, before, slices = time.monotonic(), slices, activity.totals["slices"]
+            is_overdue = is_busy and now > max(moved_at, activity.waiting_until) + timeout
+            may_leave = now - self._began_at > _LEAVE_AFTER_SECONDS
+            anyone_busy, *agreed = self.agree(is_busy, has_failed, slices > before, is_overdue, may_leave)
+            anyone_failed, has_moved, is_over, leaves = agreed
+            if anyone_failed:
+                self._raise(future.exception() if future and has_failed else None)
+            if not anyone_busy:
+                return future and future.result()
+            if has_moved:
+                moved_at, long_wait = now, LongWait(waiter, first_notice)
+            elif is_over:
+                self._raise(self._timed_out() if is_overdue else None)
+            elif is_busy:
+                long_wait.report_if_due(f"for {activity.cause}.")
+            if leaves and self.flags & self._leave_on:
+                raise PreemptedError(self.flags)
+            if meanwhile:
+                meanwhile()
+
+    def _raise(self, error: BaseException | None) -> None:
+        """Those that the protocol handles must keep their class on every rank, and give way to all others."""
+
+        def raise_other() -> BaseException | None:
+            if isinstance(error, DamagedError | DivergedError | None):
+                return error
+            raise error
+
+        raise next(filter(None, gather_or_raise(self._context, raise_other)))
+
+    def _timed_out(self) -> TimeoutError:
+        files = self._site.files
+        return TimeoutError(
+            f"Replica {self._site.replica} waited for `timeout` ({self._timeout}) for {files.activity.cause}. The run "
+            f"stays in {files.store.url()}: start the sites again to continue it."
+        )

@@ -1,0 +1,328 @@
+"""The exchange of a site. Each rank holds its share of the outer state, and moves its share of the slices."""
+
+import math
+import time
+import uuid
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from lightning_diloco.algorithm.guard import Movement, OutlierGuard
+from lightning_diloco.algorithm.rule import Ending
+from lightning_diloco.algorithm.schedule import PlannedSync
+from lightning_diloco.algorithm.settings import Settings
+from lightning_diloco.comm.groups import Groups, gather_or_raise
+from lightning_diloco.engine.front_end import FrontEnd
+from lightning_diloco.engine.meetings import Flag
+from lightning_diloco.engine.transport import (
+    Contribution,
+    PeerProgress,
+    PreemptedError,
+    SyncReport,
+    SyncResult,
+    SyncTiming,
+)
+from lightning_diloco.replica.placement import LocalParameter
+from lightning_diloco.storage.clock import Clock
+from lightning_diloco.storage.folder import Folder
+from lightning_diloco.store.bucket.files import RunFiles
+from lightning_diloco.store.bucket.records import DIFFERENT, DIVERGED, EMPTY, OUTLIER, Marker, RunPosition
+from lightning_diloco.store.bucket.spool import Spool
+from lightning_diloco.store.joining import Joining
+from lightning_diloco.store.options import StoreExchange
+from lightning_diloco.store.profiles import profile_of
+from lightning_diloco.store.protocol.pacing import Pacer
+from lightning_diloco.store.protocol.site import Site, SiteOptions
+from lightning_diloco.store.site_log import SiteLog, describe_totals
+from lightning_diloco.store.site_ranks import SiteRanks
+from lightning_diloco.store.tensors.payloads import pack
+from lightning_diloco.tasks import Cancelled
+from lightning_diloco.weights.buffers import NamedTensors
+from lightning_diloco.weights.global_weights import GlobalWeights
+from lightning_diloco.weights.segment import Ownership
+
+
+@dataclass(frozen=True)
+class _PendingSync:
+    """A sync that has left lives in the store, so a save neither waits for it nor keeps it."""
+
+    result: Callable[[], SyncResult]
+
+    def settle(self) -> None:
+        return None
+
+
+class StoreTransport:
+    is_site = True
+
+    def __init__(
+        self,
+        store: StoreExchange,
+        model: nn.Module,
+        parameters: Sequence[LocalParameter],
+        optimizers: Sequence[Optimizer],
+        groups: Groups,
+        settings: Settings,
+        front_end: FrontEnd,
+    ) -> None:
+        if len(set(groups.world.gather_objects((store.replica, store.replicas)))) > 1:
+            raise ValueError("The ranks of this job differ in `replica` or `replicas`. They number jobs, not ranks.")
+        self._optimizers, self._groups, self.settings, self._front_end = optimizers, groups, settings, front_end
+        self.replica, self.replicas, self._schedule = store.replica, store.replicas, settings.schedule
+        # Not staged: an upload is encoded at its start, so overlap needs no second copy of the pseudo-gradient.
+        self.weights = GlobalWeights(model, parameters, groups, settings, Ownership(0, 1, sends_updates=False))
+        self.guard = OutlierGuard(None)  # the run's own is a part of its manifests
+        options = SiteOptions(
+            replica=store.replica,
+            min_replicas=store.min_replicas,
+            grace=store.grace_seconds,
+            rounds_per_snapshot=store.snapshot_every_n_rounds,
+            outlier_factor=settings.outlier_factor,
+        )
+        self._site = Site(RunFiles(Folder(store.url, store.storage_options), Clock()), options, uuid.uuid4().hex)
+        self._ranks = SiteRanks(groups, self._site, front_end.requests)
+        self._pacer, self._is_first = Pacer(self._site, self._schedule.steps_between_syncs), groups.rank == 0
+        # What the model has been given: the place in the run, once the site has joined, its digests and its buffers.
+        self._head: RunPosition | None = None
+        self._digests: list[str] = []
+        self._buffers: NamedTensors = {}
+        # By fragment, the steps since it last became `G`.
+        self._steps_since: dict[int, int] = {}
+        self._reported: Counter[str] = Counter()
+        self._is_hurried = self._is_lagging = False
+        self._idle_since: float | None = None
+
+    def join(self, step: int, settings: Mapping[str, Any]) -> SyncResult:
+        profile = profile_of(
+            self._optimizers, self._front_end, is_fresh=not (step or self._front_end.first_global_step())
+        )
+        self._site_log = SiteLog(self._site, profile)
+        self._ranks.begin_waiting(Flag.PREEMPT)  # a requeue waits for a step to save
+        joining = Joining(self._site, self._ranks, self.weights, self._groups, self.settings, step)
+        changed = joining.enter({"replicas": self.replicas, **settings}, profile, self._front_end)
+        self.settings, self._schedule = joining.settings, joining.settings.schedule
+        self.weights.follow_rule(self.settings.rule)
+        self._follower, self._state = joining.follower, joining.state
+        self._local_state, self._base = joining.local_state, joining.base
+        self._ranks.on_first(self._site_log.publish_profile)
+        self._follower.serve(self._answer_others, self._site_log.note_missed if self._is_first else lambda: None)
+        head = self._follower.head
+        if self._is_first:
+            self._site.files.clock.spawn(self._watch)
+            self._site_log.note_joined(self._follower.run, head)
+        self._steps_since = {} if step else dict.fromkeys(range(self._schedule.fragments), 0)
+        # What still equals the run's weights keeps the local steps of the site's checkpoint.
+        fragments = {head.plan.fragment_of[name] for name in changed}
+        result = self._hand_over(set(range(self._schedule.fragments)) if head.manifest.step > step else fragments)
+        if result.fragments:
+            self.weights.clear_error_feedback()
+        return result
+
+    def poll(self, step: int, next_sync: int) -> PeerProgress:
+        closing_step, has_results, is_lost, is_needed = self._ranks.agree(*self._observe(step, next_sync))
+        self._steps_since = {fragment: steps + 1 for fragment, steps in self._steps_since.items()}
+        if is_lost:
+            gather_or_raise(self._groups.replica, self._site.lease.check)
+        if is_needed:
+            self._answer_others()
+        self._is_hurried, self._idle_since = bool(closing_step), time.perf_counter()
+        return PeerProgress(closing_step, bool(closing_step or has_results), self._ranks.flags)
+
+    def start(self, planned: PlannedSync, contribution: Contribution) -> _PendingSync:
+        state, head, uploads = self._state, self._follower.head, Spool()
+        segments = self.weights.fragments[planned.fragment]
+        moving = {name for segment in segments for name in segment.names if name not in segment.frozen_names}
+        by_rank = self._ranks.gather(
+            (contribution._replace(changed_buffers={}), moving, bool(contribution.changed_buffers))
+        )
+        contributions, moved = [its[0] for its in by_rank], state.model.mask(set().union(*(its[1] for its in by_rank)))
+        marker, square = self._marker(planned, contributions), 0.0
+        if planned.ending is Ending.UNDO_MOMENTUM:
+            marker = replace(marker, moved=moved)
+        if not marker.exclusion:
+            state.refresh()
+            square = self._local_state.encode(state, state.model.sync_slices(moved, head.plan), uploads)
+            share_bytes = sum(segment.weights.nbytes for segment in self.weights.segments)
+            self._site.transfers.limit_memory(share_bytes, max(uploads.sizes.values(), default=1))
+            changed = (
+                self._local_state.whole_buffers(contribution.changed_buffers) if any(its[2] for its in by_rank) else {}
+            )
+            if changed:
+                uploads.put(0, pack({"buffer": changed}))
+            marker = replace(marker, moved=moved, has_buffers=bool(changed))
+        sums = self._ranks.gather((len(uploads.sizes), sum(uploads.sizes.values()), square))
+        slices, size, square = map(sum, zip(*sums, strict=True))
+        if self._is_first:
+            loss = {"loss": marker.loss_sum / marker.loss_count} if marker.loss_count else {}
+            speed = 1 / marker.pace if marker.pace else None
+            self._site_log.note_status(steps_per_second=speed, pseudo_gradient_norm=math.sqrt(square), **loss)
+            if self._is_hurried:
+                self._site_log.note_cut_short(head)
+        self._pacer.note_transfer(self._follower.start_sync(planned.number, marker, uploads, slices, self._is_hurried))
+        self._is_lagging, self._idle_since = self._is_hurried, time.perf_counter()
+        return _PendingSync(partial(self._complete, planned, marker, size))
+
+    def end(self, step: int) -> SyncResult:
+        """Ends the run for all sites. One that is out of time only leaves it."""
+        if self._head is None:
+            return SyncResult(self._schedule.syncs_by(step), step)
+        self._ranks.agree()
+        if not self._ranks.flags & Flag.OUT_OF_TIME:
+            return self._follow(partial(self._follower.end, step, self._front_end.why_stopping()))
+        result = self._follow(self._follower.apply_all_started, set(range(self._schedule.fragments)))
+        self._ranks.on_first(self._follower.leave)
+        return result
+
+    def describe_traffic(self, steps: int, bytes_sent: float) -> list[str]:
+        """Collective."""
+        totals = self._head.manifest.totals if self._head else []
+        shares = (f"replica {replica} {total / (sum(totals) or 1):.0%}" for replica, total in enumerate(totals))
+        traffic = sum(self._ranks.gather(self._site.files.activity.totals.copy()), Counter[str]())
+        return [f"Shares of the samples that the run accepted: {', '.join(shares)}.", describe_totals(traffic)]
+
+    def close(self) -> None:
+        self._site.files.clock.stop(patience=0)
+        self._pacer.wake()
+        self._site.files.clock.stop(patience=5)
+        if self._head is not None:
+            self._state.release()
+            self._local_state.release()
+
+    def _watch(self) -> None:
+        try:
+            self._pacer.watch()
+        except Cancelled:
+            self._follower.leave()
+
+    def _observe(self, step: int, next_sync: int) -> tuple[int, bool, bool, bool]:
+        """On the first rank: the step to jump to, and whether results wait, the job is fenced, or others need it."""
+        if not self._is_first or self._head is None:
+            return 0, False, False, False
+        if self._idle_since is not None:
+            self._pacer.note_step(time.perf_counter() - self._idle_since)
+        self._pacer.announce()  # only now, so that nobody waits for a site that can't step
+        # With overlap, a site that lags might never reach the step at which a sync is due.
+        has_results = self._is_lagging and next_sync > self._head.manifest.next_sync and not self._pacer.is_transferring
+        is_needed = bool(self._site.lease.requests)
+        return self._pacer.closing_step(next_sync, step), has_results, self._site.lease.is_lost, is_needed
+
+    def _answer_others(self) -> None:
+        follower, requests = self._follower, self._site.lease.requests
+        if request := self._ranks.share(requests.popleft() if requests else None):
+            if request.parameters:
+                self._base.give(follower.run, self._state.model.named(request.parameters))
+            else:
+                follower.snapshots.start(follower.run, follower.head)
+
+    def _marker(self, planned: PlannedSync, contributions: Sequence[Contribution]) -> Marker:
+        head, state, topology = self._follower.head, self._state, self._groups.topology
+        # The ranks of a pipeline or a tensor group have all seen the same batches.
+        readers = [contributions[rank] for rank in topology.partition(["data"])[0]]
+        headers, samples = (
+            [contribution.header for contribution in contributions],
+            sum(contribution.samples for contribution in readers),
+        )
+        movement = Movement.of_all(header.movement for header in headers)
+        names = [n for n in state.model.named(head.manifest.tracked) if head.plan.fragment_of[n] == planned.fragment]
+        if not state.is_intact(names):
+            base, exclusion = "", DIFFERENT
+        elif self._follower.is_under_way(planned.fragment):  # its `G` is about to move
+            base, exclusion = "", EMPTY
+        else:
+            base = state.digests(head)[planned.fragment]
+            exclusion = DIVERGED if not all(header.finite for header in headers) else "" if samples else EMPTY
+        is_stopping = planned.is_closing or any(header.flags & Flag.STOP for header in headers)
+        is_leaving = any(header.flags & Flag.OUT_OF_TIME for header in headers)
+        # Not known for a round that began before the site's checkpoint.
+        steps = self._steps_since.get(planned.fragment, 0)
+        return Marker(
+            self.replica,
+            0,
+            min(planned.step, self._schedule.step_of(planned.number)),
+            base,
+            exclusion=exclusion,
+            samples=samples,
+            batch=samples / len(readers) / steps if steps else 0.0,
+            pace=self._pacer.pace,
+            stop=self._front_end.why_stopping() if is_stopping and not is_leaving else "",
+            loss_sum=sum(contribution.header.loss_sum for contribution in readers),
+            loss_count=sum(contribution.header.loss_count for contribution in readers),
+            first_batch=contributions[0].first_batch,
+            movement=list(movement) if movement.steps else [],
+            profile=self._site_log.checksum,
+        )
+
+    def _complete(self, planned: PlannedSync, own: Marker, bytes_sent: int) -> SyncResult:
+        result = self._follow(partial(self._follower.complete, planned.number))
+        manifest, notes = self._follower.head.manifest, self._state.notes
+        if manifest.final:
+            return result
+        members = [member for member in manifest.members if member.replica not in notes.damaged]
+        if self.replica not in (member.replica for member in members) or manifest.next_sync > planned.number + 1:
+            self.weights.clear_error_feedback()
+        diverged = {m.replica for m in (*manifest.left_out, own) if m.exclusion == DIVERGED}
+        totals = self._site.files.activity.totals.copy()
+        spent, self._reported = totals - self._reported, totals
+        carried = sum(self._ranks.gather(spent["sync bytes up"] + spent["sync bytes down"]))
+        paces = {marker.replica: marker.pace for marker in manifest.attending if marker.pace}
+        sync = SyncReport(
+            self._schedule.fragment_of(manifest.next_sync - 1),
+            manifest.step,
+            diverged=tuple(sorted(diverged)),
+            outliers=tuple(marker.replica for marker in manifest.left_out if marker.exclusion == OUTLIER),
+            loss_sum=sum(member.loss_sum for member in members),
+            loss_count=sum(member.loss_count for member in members),
+            norm_squared=notes.norm_squared,
+            drift_squared=notes.drift_squared,
+            bytes_sent=bytes_sent,
+            ending=self._follower.head.ending,
+            samples={replica: 0 for replica in range(self.replicas)} | {m.replica: m.samples for m in members},
+            first_batches=tuple(member.first_batch for member in members),
+            timing=SyncTiming(spent["upload"] + spent["download"], spent["waiting"], paces, carried),
+        )
+        return replace(result, sync=sync)
+
+    def _follow(self, action: Callable[[], None], fragments: Collection[int] = ()) -> SyncResult:
+        """Let the follower move `G`, and hand the model what has moved."""
+        self._ranks.begin_waiting(Flag.PREEMPT | Flag.REQUEUE)
+        try:
+            action()
+        except (PreemptedError, TimeoutError):  # the site will save, and `x` must not lag behind a `G` that has moved
+            result = self._hand_over(self._moved_fragments())
+            self.weights.apply(result.fragments, result.buffers)
+            raise
+        return self._hand_over({*fragments, *self._moved_fragments()})
+
+    def _moved_fragments(self) -> set[int]:
+        assert self._head is not None
+        head, count = self._follower.head, self._schedule.fragments
+        passed = range(self._head.manifest.next_sync, head.manifest.next_sync)[:count]
+        digests = zip(self._digests, self._state.digests(head), strict=False)
+        repaired = {fragment for fragment, (before, now) in enumerate(digests) if before != now}
+        return {*map(self._schedule.fragment_of, passed), *repaired}
+
+    def _hand_over(self, fragments: set[int]) -> SyncResult:
+        """Make `G` this rank's share of `x`. The loop then spreads it, and adopts the buffers."""
+        head, state = self._follower.head, self._state
+        new = {name: value for name, value in state.buffers.items() if value is not self._buffers.get(name)}
+        buffers = self._local_state.own_buffers(self._ranks.share(new))
+        if head.manifest.final:
+            fragments = set(range(self._schedule.fragments))
+        elif any(self._ranks.gather(bool(buffers))):
+            fragments = fragments | {self._schedule.last_fragment}
+        self.weights.write_shares(fragments)
+        self.weights.take_brakes(state.brakes)
+        self._steps_since |= dict.fromkeys(fragments, 0)
+        if self._is_first and head != self._head:
+            self._site_log.note_head(head, state.notes.damaged if self._head else frozenset())
+            self._pacer.wake()
+        self._head, self._digests, self._buffers = head, state.digests(head), state.buffers
+        self._idle_since = self._idle_since and time.perf_counter()
+        last = head.manifest
+        is_ending = last.final or any(marker.stop for marker in last.attending)
+        return SyncResult(last.next_sync, last.step, fragments, buffers, None, self._ranks.flags, is_ending, last.final)

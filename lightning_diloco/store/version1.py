@@ -1,0 +1,327 @@
+"""Reads a bucket of format version 1, and migrates it to today's format at the same URL.
+
+In version 1, every site applied every upload whole. Only `open_run` and `migrate` are used elsewhere.
+"""
+
+import hashlib
+import logging
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import count
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from lightning_diloco.algorithm.arithmetic import OptimizerState, descend
+from lightning_diloco.algorithm.codecs import CODECS
+from lightning_diloco.algorithm.custom_optimizer import TorchOuterOptimizer
+from lightning_diloco.algorithm.settings import rule_of
+from lightning_diloco.comm.tensors import as_bytes, local_reals
+from lightning_diloco.storage.records import DamagedError
+from lightning_diloco.store.bucket import records
+from lightning_diloco.store.bucket.files import RunFiles
+from lightning_diloco.store.bucket.records import (
+    BucketRecord,
+    FrozenSet,
+    Heartbeat,
+    Marker,
+    Profile,
+    RunPlan,
+    RunPosition,
+    RunRecord,
+    SyncManifest,
+)
+from lightning_diloco.store.bucket.slices import RunModel
+from lightning_diloco.store.protocol.ranks import SingleRank
+from lightning_diloco.store.protocol.site import Site
+from lightning_diloco.store.protocol.snapshots import SnapshotWriter
+from lightning_diloco.store.stored_run import ReadableRun, RunOverview, StoredValues
+from lightning_diloco.store.tensors import payloads
+from lightning_diloco.store.tensors.digests import digests_of
+from lightning_diloco.store.tensors.run_state import RunState, WholeTensors, rule_to_replay
+from lightning_diloco.weights import buffers
+from lightning_diloco.weights.buffers import NamedTensors
+from lightning_diloco.weights.segment import outer_dtype
+
+log = logging.getLogger("lightning_diloco")
+
+
+# When release 0.2.0 migrated a run, it first wrote this in place of the next manifest and of the heartbeats.
+_PLACEHOLDER = b'{"version": 2}'
+Content = dict[str, Any]
+
+
+@dataclass
+class _Version1Record(BucketRecord):
+    """It is sealed like today's records. Its fields stay a plain dict."""
+
+    VERSION: ClassVar[int] = 1
+
+    content: Content
+
+    @classmethod
+    def _unseal(cls, document: dict[str, Any], url: str) -> dict[str, Any]:
+        return {"content": super()._unseal(document, url)}
+
+
+@dataclass
+class Version1State:
+    """Flat `G` and the outer optimizer's state by parameter name, and the global buffers, after `manifest`."""
+
+    manifest: Content
+    weights: NamedTensors
+    buffers: NamedTensors
+    optimizer: dict[str, OptimizerState] = field(default_factory=dict)
+    # Why it is not the run's newest, if it isn't.
+    trouble: str = ""
+
+    @property
+    def digest(self) -> str:
+        tensors = self.buffers | self.weights
+        states = {name: sorted(self.optimizer.get(name, {}).items()) for name in tensors}
+        return _digest((name, _digest([tensors[name], *dict(states[name]).values()])) for name in sorted(tensors))
+
+
+class Version1Run:
+    format_version = 1
+    hparams_name: str | None = None
+
+    def __init__(self, files: RunFiles) -> None:
+        self._files = files
+        self.profile = Profile()
+        run = self._content(records.RUN)
+        assert run is not None
+        self._origin, self._frozen_checksum, self.model = run["origin"], run["frozen_checksum"], RunModel(run["model"])
+        self.plan = RunPlan(run["settings"], run["model"]["fragment_of"], slice_mb=8)
+        self._codec = CODECS[self.plan.settings["compression"]]()
+
+    def snapshots(self) -> list[Content]:
+        """Newest first."""
+        floor, found = self._files.floor(), [self._origin]
+        for match in self._files.names("snapshots", r"\d+-\d+-\d+\.json"):
+            with suppress(DamagedError):
+                found += filter(None, [self._content(f"snapshots/{match[0]}")])
+        if kept := [snapshot for snapshot in reversed(found) if snapshot["manifest"]["index"] + 1 >= floor]:
+            return kept
+        raise DamagedError(f"{self._files.store.url()} has no snapshot left.")
+
+    def manifests(self, problems: list[str]) -> tuple[list[Content], int]:
+        """From the newest snapshot's on, as far as they are sound, and the index of the first that doesn't exist."""
+        found = [self.snapshots()[0]["manifest"]]
+        for index in count(found[0]["index"] + 1):
+            try:
+                if (manifest := self._content(records.manifest_name(index))) is None:
+                    break
+                found.append(manifest)
+            except DamagedError as error:
+                problems.append(str(error))
+        return found, index
+
+    def overview(self) -> RunOverview:
+        snapshots = self.snapshots()
+        heads = [self.head(manifest) for manifest in self.manifests([])[0]]
+        last_sync = next((head for head in reversed(heads) if not head.manifest.final), heads[-1])
+        size = int(snapshots[0]["checksum"].partition(":")[0])
+        return RunOverview(heads[-1], last_sync, heads[0], self.head(snapshots[-1]["manifest"]), size)
+
+    def values(self) -> StoredValues:
+        state = self.state(None)
+        return StoredValues(self.frozen() | state.buffers | state.weights, state.manifest["step"], state.trouble)
+
+    def problems(self) -> list[str]:
+        problems: list[str] = []
+        manifests, _ = self.manifests(problems)
+        uploads = (partial(self._payload, its, member) for its in manifests[1:] for member in its["members"])
+        reads: list[Callable[[], object]] = [partial(self._load, self.snapshots()[0]), self.frozen, *uploads]
+        for read in reads:
+            try:
+                read()
+            except DamagedError as error:
+                problems.append(str(error))
+        return problems
+
+    def head(self, manifest: Content, tracked: Iterable[str] = ()) -> RunPosition:
+        """In the terms of version 2."""
+        index, step, ended_by = manifest["index"], manifest["step"], manifest["ended_by"]
+        members, left_out = (
+            [Marker(m["replica"], 0, m["step"], exclusion=m["excuse"], samples=m["samples"]) for m in manifest[kind]]
+            for kind in ("members", "left_out")
+        )
+        converted = SyncManifest(index, step, index + 1, 0, None, "", members, left_out, manifest["totals"])
+        mask, reason = self.model.mask(set(tracked)), "its training had finished"
+        return RunPosition(replace(converted, tracked=mask, ended_by=ended_by, reason=reason), self.plan)
+
+    def heartbeats(self, replicas: Iterable[int]) -> dict[int, Heartbeat]:
+        found = {}
+        for replica in replicas:
+            for match in self._files.names(f"replicas/{replica:d}", r"(\d+)\.json"):
+                with suppress(DamagedError):
+                    if beat := self._content(f"replicas/{replica:d}/{match[0]}"):
+                        found[replica] = Heartbeat(**beat)
+        return found
+
+    def frozen(self) -> NamedTensors:
+        name = "frozen-{replica:d}-{incarnation:d}.safetensors".format(**self._origin)
+        return payloads.unpack(self._verified(name, self._frozen_checksum))[0].get("frozen", {})
+
+    def state(self, own: TorchOuterOptimizer | None) -> Version1State:
+        """The newest that can be rebuilt."""
+        reached, cause = list[Version1State](), ""
+        for snapshot in self.snapshots():
+            state = None
+            try:
+                state = self._load(snapshot)
+                while manifest := self._content(records.manifest_name(state.manifest["index"] + 1)):
+                    state = self._after(state, manifest, own)
+                return state
+            except DamagedError as error:
+                cause = cause if reached else str(error)
+                reached += [state] if state and not reached else []
+        if not reached:
+            raise DamagedError(f"The weights of {self._files.store.url()} can't be rebuilt: {cause}.")
+        return replace(reached[0], trouble=cause)
+
+    def _content(self, name: str) -> Content | None:
+        data = self._files.read(name)
+        return None if data is None or data == _PLACEHOLDER else _Version1Record.parse(data, name).content
+
+    def _verified(self, name: str, checksum: str) -> bytes:
+        data = self._files.read(name)
+        if data is None or records.sha256_checksum(data) != checksum:
+            raise DamagedError(f"{name} is {'missing' if data is None else 'damaged'}")
+        return data
+
+    def _payload(self, manifest: Content, member: Content) -> bytes:
+        name = records.post_name(manifest["index"], member["replica"], member["incarnation"], "payload")
+        return self._verified(name, member["checksum"])
+
+    def _load(self, snapshot: Content) -> Version1State:
+        manifest = snapshot["manifest"]
+        name = f"snapshots/{manifest['index'] + 1:09d}-{snapshot['replica']:d}-{snapshot['incarnation']:d}.safetensors"
+        groups, optimizer = payloads.unpack(self._verified(name, snapshot["checksum"]))
+        for group in (group for group in groups if group.startswith("outer.")):
+            for parameter, value in groups[group].items():
+                optimizer.setdefault(parameter, {})[group.removeprefix("outer.")] = value
+        return Version1State(manifest, groups.get("global", {}), groups.get("buffer", {}), optimizer)
+
+    def _after(self, state: Version1State, manifest: Content, own: TorchOuterOptimizer | None) -> Version1State:
+        if manifest["base"] != state.digest:
+            raise DamagedError(f"the global weights here differ from the run's at step {state.manifest['step']}")
+        samples = [member["samples"] for member in manifest["members"]]
+        weights, optimizer, changes, means = dict(state.weights), dict(state.optimizer), [], dict[str, Tensor]()
+        for member in manifest["members"]:
+            groups, notes = payloads.unpack(self._payload(manifest, member))
+            changes.append(groups.get("buffer", {}))
+            if thawed := {name for note in notes for name, *_ in note["ranges"]} - weights.keys():
+                frozen = self.frozen() | state.buffers
+                weights |= {name: local_reals(frozen[name]).to(outer_dtype(frozen[name])).flatten() for name in thawed}
+            for position, note in enumerate(notes):
+                values = weights[note["ranges"][0][0]].new_empty(1, note["width"])
+                self._codec.decode(groups["wire"][str(position)], values)
+                values.mul_(member["samples"] / sum(samples))
+                for name, start, stop, offset in note["ranges"]:
+                    if name not in means:
+                        means[name] = torch.zeros_like(weights[name])
+                    means[name][start:stop].add_(values[0, offset : offset + stop - start])
+        for name, update in (means | self._transformed(manifest["index"], means)).items():
+            optimizer[name] = deepcopy(optimizer.get(name, {}))
+            rule_to_replay(self.plan, own).update(update, weights[name], optimizer[name], manifest["step"])
+            weights[name] = descend(weights[name], update, out=update)
+        changed, persistent = {name for its in changes for name in its}, self.model.description["tensors"].keys()
+        kept = (self.frozen() if changed & persistent - state.buffers.keys() else {}) | state.buffers
+        weighted = zip(buffers.with_unchanged(changes, kept), samples, strict=True)
+        merged = buffers.merge(weighted, sum(samples), kept, persistent.__contains__)
+        return Version1State(manifest, weights, state.buffers | merged, optimizer)
+
+    def _transformed(self, index: int, means: NamedTensors) -> NamedTensors:
+        """The matrices as their mergers published them. Of each part, the first sound attempt counts."""
+        rule, wires, found = rule_of(self.plan.settings), dict[str, Tensor](), {}
+        names = [name for name in means if self.model.row_blocks(name, rule)]
+        for match in self._files.names(records.sync_folder(index), r"part-\d+-\d+\.merged") if names else ():
+            checksum, _, data = (self._files.read(f"{records.sync_folder(index)}/{match[0]}") or b"").partition(b"\n")
+            if checksum == records.sha256_checksum(data).encode():
+                wires = payloads.unpack(data)[0]["wire"] | wires
+        for name in names:
+            size = len(means[name])
+            values = means[name].new_zeros(size + -size % self._codec.multiple)
+            if name not in wires:
+                rule.merge(values[:size].copy_(means[name]).view(self.model.shapes[name][0], -1), 1, None)
+                wires[name] = payloads.encode(values, self._codec)[None]
+            self._codec.decode(wires[name], values[None])
+            found[name] = values[:size]
+        return found
+
+
+def _digest(values: Iterable[Any]) -> str:
+    digest = hashlib.sha256()
+    for value in values:
+        digest.update(as_bytes(value) if isinstance(value, Tensor) else repr(value).encode())
+    return digest.hexdigest()[:32]
+
+
+def open_run(files: RunFiles) -> Version1Run | None:
+    """Return the run if it has format version 1."""
+    try:
+        return Version1Run(files) if files.version() == 1 else None
+    except DamagedError:
+        if files.version() == 1:
+            raise
+        return None  # another job has migrated it meanwhile
+
+
+def migrate(
+    site: Site, check: Callable[[ReadableRun], None], optimizer: TorchOuterOptimizer | None, profile: Profile
+) -> None:
+    """Migrate the site's run if it has format version 1, unless `check` raises. Several jobs may do this at once."""
+    old_files = RunFiles(site.files.store, site.files.clock)
+    if (old := open_run(old_files)) is None:
+        return
+    try:
+        check(old)
+        _carry_over(site, old, old_files, optimizer, profile)
+    except DamagedError:
+        if old_files.version() == 1:  # or else another job has finished the migration meanwhile
+            raise
+    site.files.carried_over()
+
+
+def _carry_over(
+    site: Site, old: Version1Run, old_files: RunFiles, optimizer: TorchOuterOptimizer | None, profile: Profile
+) -> None:
+    """For a job's first rank, which holds the whole state meanwhile, as it did then. Several jobs may do it at once."""
+    files, ranks = site.files, SingleRank(site.files.clock)
+    manifests, index = old.manifests([])
+    state, frozen = old.state(optimizer), old.frozen()
+    head = old.head(manifests[-1], state.weights)
+    head = head.after_lost(index - 1) if head.next_index < index else head
+    if state.trouble:
+        log.warning(f"DiLoCo: {state.trouble}. The run falls back to its state at step {state.manifest['step']}.")
+
+    whole = WholeTensors(old.model, state.weights)
+    for piece in whole.hold(state.weights.keys()):
+        piece.bucket.state.update(state.optimizer.get(piece.span.name, {}))
+    converted = RunState(old.model, ranks, whole.hold, optimizer, torch.device("cpu"))
+    converted.start_from(state.buffers, {})
+    files.carried_over()
+    # No job has this incarnation, and no other that carries the run over is likely to.
+    incarnation = 10**9 + int(site.token, 16) % 10**9
+    origin = SnapshotWriter(site, ranks, converted, incarnation).upload(head)
+    digests = digests_of(((name, local_reals(value)) for name, value in frozen.items()), ranks)
+    _store_frozen(files, old, frozen, FrozenSet(0, 0, 0, old.model.mask(frozen), 0))
+    run = RunRecord(dict(old.model.description), origin, digests, profile, is_carried_over=True)
+    if not files.create(records.RUN, run.dump()):
+        files.remove_folder(origin.folder)
+    old_files.write(records.RUN, files.read(records.RUN) or run.dump())
+    log.warning(f"DiLoCo: the run at {files.store.url()} is carried over to format version {records.VERSION}.")
+
+
+def _store_frozen(files: RunFiles, old: Version1Run, frozen: NamedTensors, record: FrozenSet) -> None:
+    slices = old.model.frozen_slices(record.parameters)
+    for each in slices:
+        parts = [local_reals(frozen[span.name]).reshape(-1)[span.start : span.stop] for span in each.spans]
+        files.write_slice(records.slice_name(record.folder, each.number), payloads.pack_values(torch.cat(parts)))
+    files.write(f"{record.folder}.json", replace(record, slices=len(slices)).dump())

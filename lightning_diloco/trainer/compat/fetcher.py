@@ -1,0 +1,73 @@
+"""The subclass of Lightning's data fetcher that lets a resumed run go on from its place in the data."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
+from lightning.pytorch.loops.fetchers import _PrefetchDataFetcher
+from typing_extensions import override
+
+from lightning_diloco.patches import Patch, do_nothing
+from lightning_diloco.trainer.namespaces import either
+
+# The attributes in which samplers keep the samplers that they wrap. The last is that of DistributedSamplerWrapper.
+SAMPLER_LINKS = ("sampler", "batch_sampler", "_sampler")
+
+# Gives stand-ins for the loaders. It is also told whether the epoch is under way, and whether a batch is read ahead.
+Track = Callable[[list[Any], bool, bool], list[Any]]
+
+
+class LazyFetcher(_PrefetchDataFetcher):
+    """Opens the loaders at the first batch. Lightning opens them before it sets their epoch or restores anything."""
+
+    def __init__(self, track: Track) -> None:
+        super().__init__()
+        self._track = track
+        self._is_open = False
+
+    @override
+    def __iter__(self) -> "LazyFetcher":
+        self._open_with([_Unopened(loader) for loader in self.combined_loader.flattened])
+        self._is_open = False
+        return self
+
+    @override
+    def __next__(self) -> Any:
+        if not self._is_open and not self.done:
+            self._is_open = True
+            consumed = self.fetched
+            self._open_with(self._track(self.combined_loader.flattened, consumed > 0, self.length is None))
+            self.fetched += consumed
+            if self.length is None:
+                try:
+                    self.batches.append(super(_PrefetchDataFetcher, self).__next__())
+                except StopIteration:
+                    self.done = True
+        return super().__next__()
+
+    def _open_with(self, stand_ins: list[Any]) -> None:
+        with Patch.COMBINED_LOADERS.replace(self.combined_loader, stand_ins):
+            super(_PrefetchDataFetcher, self).__iter__()
+
+
+class _Unopened:
+    """Has a loader's length, and none of its batches."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(())
+
+
+def drawing_order_once(loader: Any) -> AbstractContextManager[None]:
+    """Make Lightning's sampler wrapper draw its order now, and keep it however often the loader is opened inside."""
+    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    if not isinstance(sampler, either(DistributedSamplerWrapper)):
+        return nullcontext()
+    sampler.dataset.reset()  # type: ignore[attr-defined]
+    return Patch.SAMPLER_RESET.replace(sampler.dataset, do_nothing)

@@ -1,0 +1,135 @@
+"""Reads and sets where a Trainer stands: its counters, its loaders and its logged metrics."""
+
+import math
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+
+
+def fresh_metrics(trainer: Trainer) -> dict[str, torch.Tensor]:
+    """What was logged in the batch, validation or epoch that is ending. `callback_metrics` holds older ones too."""
+    return trainer._logger_connector.metrics["callback"]
+
+
+def known_metrics(trainer: Trainer) -> dict[str, torch.Tensor]:
+    """`callback_metrics`, without computing any, which may take a collective."""
+    return trainer._logger_connector._callback_metrics
+
+
+def batch_is_ending(trainer: Trainer) -> bool:
+    progress: Any = trainer.fit_loop.epoch_loop.batch_progress.total
+    return progress.completed < progress.processed
+
+
+def batches_this_epoch(trainer: Trainer) -> int:
+    progress: Any = trainer.fit_loop.epoch_loop.batch_progress.current
+    return progress.processed
+
+
+def batches_processed(trainer: Trainer) -> tuple[int, int]:
+    """In all, and in this epoch."""
+    progress: Any = trainer.fit_loop.epoch_loop.batch_progress
+    return progress.total.processed, progress.current.processed
+
+
+def batches_drawn(trainer: Trainer) -> tuple[int, int]:
+    progress = trainer.fit_loop.epoch_loop.batch_progress
+    return progress.total.ready, progress.current.ready
+
+
+def is_accumulating(trainer: Trainer) -> bool:
+    return trainer.fit_loop.epoch_loop._should_accumulate()
+
+
+def set_batches(trainer: Trainer, total: int, this_epoch: int) -> None:
+    progress: Any = trainer.fit_loop.epoch_loop.batch_progress
+    progress.total.ready = progress.total.started = progress.total.processed = progress.total.completed = total
+    set_batches_this_epoch(trainer, this_epoch)
+
+
+def set_batches_this_epoch(trainer: Trainer, count: int) -> None:
+    progress: Any = trainer.fit_loop.epoch_loop.batch_progress
+    progress.current.ready = progress.current.started = progress.current.processed = progress.current.completed = count
+    progress.is_last_batch = count >= trainer.num_training_batches
+
+
+def settle_counters(trainer: Trainer, owes_epoch_end: bool) -> bool:
+    """Turn restored counters into those of an unbroken run. Returns whether an epoch is under way.
+
+    Lightning's own restart logic skips validations, epoch ends and plateau schedulers, depending on who saved.
+    """
+    fit: Any = trainer.fit_loop
+    loop, batches, epochs = fit.epoch_loop, fit.epoch_loop.batch_progress, fit.epoch_progress
+    for each in (fit, loop, loop.val_loop):
+        each.on_iteration_done()
+    for tracker in (batches.total, batches.current):
+        tracker.ready = tracker.started = tracker.completed = tracker.processed
+    started, ended = epochs.current.started, epochs.current.processed == epochs.current.started
+    # `max_steps` runs the hooks of an epoch's end although batches are left.
+    under_way = (
+        not ended or owes_epoch_end or (started > 0 and not batches.is_last_batch and batches.current.processed > 0)
+    )
+    if ended and not under_way and epochs.current.completed < started:
+        loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+    for tracker in (epochs.total, epochs.current):
+        tracker.ready = tracker.started
+        tracker.processed = tracker.completed = tracker.started - under_way
+    return under_way
+
+
+def count_epoch_cut_short(trainer: Trainer) -> None:
+    """For a resumed run that had no step left. The unbroken one counted the epoch in which `max_steps` fell."""
+    epochs: Any = trainer.fit_loop.epoch_progress
+    if not trainer.is_last_batch:
+        for tracker in (epochs.total, epochs.current):
+            tracker.processed = tracker.completed = tracker.started
+
+
+def is_validation_due(trainer: Trainer) -> bool:
+    fit: Any = trainer.fit_loop
+    return fit.epoch_loop._should_check_val_fx(fit._data_fetcher)
+
+
+def raise_global_step(trainer: Trainer, global_step: int) -> None:
+    """Under manual optimization, where it counts the calls of `optimizer.step`."""
+    trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.increment_by(
+        max(0, global_step - trainer.global_step)
+    )
+
+
+def can_stop_early(trainer: Trainer) -> bool:
+    """Whether `min_steps` and `min_epochs` are met."""
+    return trainer.fit_loop._can_stop_early
+
+
+def batches_seen(trainer: Trainer) -> int:
+    return trainer.fit_loop.epoch_loop.batch_progress.total.ready
+
+
+def train_loaders(trainer: Trainer) -> list[Any]:
+    combined = trainer.fit_loop._combined_loader
+    return [] if combined is None else combined.flattened
+
+
+def validates_by_clock(trainer: Trainer) -> bool:
+    return getattr(trainer, "_val_check_time_interval", None) is not None
+
+
+def skip_steps(trainer: Trainer, count: int) -> None:
+    """Advance `global_step` and the schedulers, as if `count` steps had been trained."""
+    loop, module = trainer.fit_loop.epoch_loop, trainer.lightning_module
+    if module.automatic_optimization:
+        loop.automatic_optimization.optim_progress.optimizer.step.increment_by(count)
+    else:
+        loop.manual_optimization.optim_step_progress.increment_by(count * len(trainer.optimizers))
+    for step in range(loop._batches_that_stepped + 1, loop._batches_that_stepped + count + 1):
+        for config in trainer.lr_scheduler_configs:
+            if config.interval == "step" and not config.reduce_on_plateau and step % config.frequency == 0:
+                module.lr_scheduler_step(config.scheduler, None)
+    loop._batches_that_stepped += count
+    if module.automatic_optimization and 0 < trainer.num_training_batches < math.inf:
+        epochs = trainer.global_step // math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
+        for config in (c for c in trainer.lr_scheduler_configs if c.interval == "epoch" and not c.reduce_on_plateau):
+            for _ in range(getattr(config.scheduler, "last_epoch", epochs), epochs // config.frequency):
+                module.lr_scheduler_step(config.scheduler, None)

@@ -1,1 +1,0 @@
-"""Signals, and what follows them: a save, an exit and a requeue."""

@@ -1,0 +1,168 @@
+"""Predicts what a link costs, for replicas of equal speed, and chooses the mildest options that hide it."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
+from typing import Any
+
+import torch
+
+from lightning_diloco.algorithm.codecs import CODECS
+from lightning_diloco.algorithm.settings import Settings
+from lightning_diloco.store.bucket.slices import slice_count
+
+GOOD_SHARE = 0.95
+# A prediction must reach this, to leave two points for the noise of the measurements and for Gloo's polling.
+_SAFE_SHARE = 0.97
+# The part of a link's rate that a choice counts on, or a transfer that just fits its overlap would often be late.
+_SAFE_RATE = 0.85
+# The overlap that a choice keeps in reserve: replicas reach a sync apart, and a transfer shares the CPU with training.
+_SPARE_STEPS = 0.75
+# What a sync takes from training, in passes over the weights, without and with compression. These are cautious:
+# on some CPUs the arithmetic alone takes half as many.
+_PASSES, _PASSES_TO_COMPRESS = 11, 20
+# One for the header, one for the two legs, and half for Gloo's handshake.
+_ROUND_TRIPS = 2.5
+# Through a store: the requests that have to follow each other, and two more for each eight slices.
+_REQUESTS, _REQUESTS_A_SLICE = 15, 2 / 8
+# A link that takes less than this for a sync can't be told from the machine's noise.
+_NEGLIGIBLE_SECONDS = 0.05
+# Longer rounds cost quality unless the run has many of them. A run of unknown length is taken for a short one.
+_FEWEST_ROUNDS, ASSUMED_STEPS = 20, 1000
+
+
+@dataclass(frozen=True, kw_only=True)
+class CostModel:
+    """`parameters` counts the trainable ones, as fp32 values."""
+
+    parameters: int
+    replicas: int
+    step_seconds: float
+    # One pass of a replica over its weights and `G`.
+    pass_seconds: float = 0.0
+    # A replica's part of the rule's matrix products, for one sync of the whole model.
+    rule_seconds: float = 0.0
+    # The payload that a replica can send, and at the same time receive.
+    bytes_a_second: float
+    round_trip_seconds: float = 0.0
+    through_store: bool = False
+    # The length of the whole run, if it is known.
+    steps: int | None = None
+    # What a replica can spare for its outer state, `G` included.
+    free_bytes: float = math.inf
+
+    @property
+    def longest_round(self) -> int:
+        return (ASSUMED_STEPS if self.steps is None else self.steps) // _FEWEST_ROUNDS
+
+    def memory_bytes(self, settings: Settings) -> float:
+        """Of a replica's outer state."""
+        has_feedback = CODECS[settings.compression]().wants_error_feedback
+        if self.through_store:  # G, all of the momentum, the staged pseudo-gradient and one error feedback
+            return 4 * self.parameters * (3 + has_feedback)
+        # G and a replica's share of the momentum, their two error feedbacks, and the staged pseudo-gradient.
+        return 4 * self.parameters * ((1 + 1 / self.replicas) * (1 + has_feedback) + bool(settings.overlap_steps))
+
+    def fits_in_memory(self, settings: Settings) -> bool:
+        """With one more copy of the model, which a validation or a change of options sets aside."""
+        return self.memory_bytes(settings) + 4 * self.parameters <= self.free_bytes
+
+    def payload(self, compression: str | None) -> float:
+        codec = CODECS[compression]()
+        return self.parameters * codec.size(2 * codec.multiple, torch.float32) / (2 * codec.multiple)
+
+    def sent_bytes(self, compression: str | None) -> float:
+        """By each replica, to average the whole model once."""
+        replicas = self.replicas
+        return self.payload(compression) * (1 + 1 / replicas if self.through_store else 2 - 2 / replicas)
+
+    def link_seconds(self, compression: str | None) -> float:
+        """A site can download only what has been uploaded, so its two directions take turns."""
+        if not self.through_store:
+            return self.sent_bytes(compression) / self.bytes_a_second
+        moved = self.sent_bytes(compression) + (2 - 1 / self.replicas) * self.payload(compression)
+        slices = slice_count(self.parameters, Settings.outer_bucket_mb, self.replicas)
+        return moved / self.bytes_a_second + slices * _REQUESTS_A_SLICE * self.round_trip_seconds
+
+    @property
+    def latency_seconds(self) -> float:
+        return self.round_trip_seconds * (_REQUESTS if self.through_store else _ROUND_TRIPS)
+
+    def local_seconds(self, compression: str | None) -> float:
+        """Overlap doesn't hide them, because the arithmetic runs on the device that trains."""
+        return (_PASSES_TO_COMPRESS if compression else _PASSES) * self.pass_seconds
+
+    def is_link_negligible(self, compression: str | None) -> bool:
+        seconds = self.link_seconds(compression) + self.latency_seconds
+        return seconds <= max(self.local_seconds(compression), _NEGLIGIBLE_SECONDS)
+
+    def compute_share(self, settings: Settings, spare_steps: float = 0.0) -> float:
+        """After the opening. It plays the schedule through, because fragments may queue for the link."""
+        # The first rounds fill that queue.
+        schedule, fragments, rounds = replace(settings.schedule, opening=()), settings.fragments, 4
+        seconds = self.link_seconds(settings.compression) / fragments + self.latency_seconds
+        starts = [schedule.step_of(sync) for sync in range(2 * rounds * fragments)]
+        events = [
+            (step + schedule.overlap_steps * ends, ends, sync) for sync, step in enumerate(starts) for ends in (0, 1)
+        ]
+        arithmetic = self.local_seconds(settings.compression) + self.rule_seconds
+        # A fragment's arithmetic also lies between its departure and its arrival, and so uses up some of the overlap.
+        overlap_used = min(
+            arithmetic / fragments + spare_steps * self.step_seconds, schedule.overlap_steps * self.step_seconds
+        )
+        blocked = link_is_free_at = 0.0
+        arrivals: dict[int, float] = {}
+        blocked_by: dict[int, float] = {}
+        for step, ends, sync in sorted(events):
+            now = step * self.step_seconds + blocked
+            if ends:
+                blocked += max(0.0, arrivals[sync] - now)
+                blocked_by[sync] = blocked
+            else:
+                link_is_free_at = max(now, link_is_free_at) + seconds
+                arrivals[sync] = link_is_free_at + overlap_used
+        computing = rounds * settings.sync_every * self.step_seconds
+        # The last round is left out as well: nothing follows it that could be delayed.
+        last = len(starts) - fragments - 1
+        lost = blocked_by[last] - blocked_by[last - rounds * fragments]
+        return computing / (computing + lost + rounds * arithmetic)
+
+    def opening_seconds(self, settings: Settings) -> float:
+        """For how long the syncs of the opening block training."""
+        steps = [step for step in settings.schedule.opening_steps if self.steps is None or step <= self.steps]
+        on_link = self.link_seconds(settings.compression) + settings.fragments * self.latency_seconds
+        return len(steps) * (on_link + self.local_seconds(settings.compression) + self.rule_seconds)
+
+    def choose(self, settings: Settings, first_step: int = 0) -> Settings:
+        """The mildest values for `settings.to_tune` that are fast enough, or else the fastest that the run allows."""
+        plain = settings.tuned({})
+        if self.is_link_negligible(plain.compression):
+            return plain
+        cautious = replace(self, bytes_a_second=_SAFE_RATE * self.bytes_a_second)
+        best, share = plain, partial(cautious.compute_share, spare_steps=_SPARE_STEPS)
+        for candidate in _candidates(settings, self.longest_round):
+            has_room = self.fits_in_memory(candidate) or self.memory_bytes(candidate) <= self.memory_bytes(plain)
+            if has_room and candidate.schedule.step_of(0) >= first_step:
+                if share(candidate) >= _SAFE_SHARE:
+                    return candidate
+                best = max(best, candidate, key=lambda each: round(share(each), 3))
+        return best
+
+
+def _candidates(settings: Settings, longest_round: int) -> Iterator[Settings]:
+    """From the least to the most risk for the model's quality. Overlap discards steps, so it stays within a tenth."""
+
+    def values(name: str, choices: Any) -> Any:
+        return choices if name in settings.to_tune else [getattr(settings, name)]
+
+    longer = [steps for steps in (50, 100, 200, 500) if steps <= longest_round]
+    for sync_every in values("sync_every", sorted({settings.sync_every, *longer})):
+        overlaps = values("overlap_steps", sorted({sync_every * share // 100 for share in range(11)}))
+        compressions = values("compression", (None, "bf16", "int8", "int4"))
+        for overlap, compression, fragments in product(overlaps, compressions, values("fragments", (1, 2, 4))):
+            chosen = {"sync_every": sync_every, "overlap_steps": overlap, "compression": compression}
+            with suppress(ValueError):  # they don't go with what the user has set
+                yield settings.tuned(chosen | {"fragments": fragments})

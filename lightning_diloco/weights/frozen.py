@@ -1,0 +1,46 @@
+"""Notices frozen parameters that change, without keeping a copy of them."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_diloco.comm.checksums import fingerprints
+from lightning_diloco.comm.tensors import local_reals
+
+
+def _peak(tensor: Tensor) -> float:
+    part = local_reals(tensor)
+    is_measurable = type(part) is Tensor and part.is_floating_point() and part.itemsize > 1 and part.numel()
+    return torch.stack(part.aminmax()).abs().max().item() if is_measurable else 0.0
+
+
+class OptimizedParameters:
+    """Tells whether some optimizer steps a parameter, or ever has. Groups may be added during training."""
+
+    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
+        self._optimizers = optimizers
+        self._ids: set[int] = set()
+        self._count = 0
+
+    def __call__(self, parameter: Tensor) -> bool:
+        groups = [group["params"] for optimizer in self._optimizers for group in optimizer.param_groups]
+        if (count := sum(map(len, groups))) != self._count:
+            self._count, self._ids = count, self._ids | {id(each) for group in groups for each in group}
+        return id(parameter) in self._ids
+
+
+class FrozenWatch:
+    def __init__(self, parameters: Mapping[str, Tensor]) -> None:
+        self._parameters = dict(parameters)
+        self._fingerprints = dict(zip(parameters, fingerprints(list(parameters.values())), strict=True))
+        # The largest magnitude in each, by which a first change can be judged.
+        self.peaks = {name: _peak(parameter) for name, parameter in parameters.items()}
+
+    def forget(self, name: str) -> None:
+        self._parameters.pop(name, None)
+
+    def changed(self) -> list[str]:
+        now = fingerprints(list(self._parameters.values()))
+        return [name for name, its in zip(self._parameters, now, strict=True) if its != self._fingerprints[name]]

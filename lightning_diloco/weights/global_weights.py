@@ -1,0 +1,254 @@
+"""A model's global weights, by fragment."""
+
+import math
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from lightning_diloco.algorithm.codecs import CODECS
+from lightning_diloco.algorithm.guard import Movement
+from lightning_diloco.algorithm.memory import Workspace
+from lightning_diloco.algorithm.rule import Rule
+from lightning_diloco.algorithm.settings import Settings
+from lightning_diloco.comm.groups import Groups
+from lightning_diloco.comm.tensors import local_reals, reshard
+from lightning_diloco.names import listed
+from lightning_diloco.replica.placement import LocalParameter
+from lightning_diloco.weights.assignment import Block, BlockKey, assign_blocks, blocks_of
+from lightning_diloco.weights.buffers import Buffers, NamedTensors
+from lightning_diloco.weights.segment import Ownership, Segment, outer_dtype
+
+
+class GlobalWeights:
+    """`G` for every parameter that has been trainable, and the global buffers. Frozen parameters cost nothing."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        parameters: Sequence[LocalParameter],
+        groups: Groups,
+        settings: Settings,
+        ownership: Ownership,
+        is_staged: bool = False,
+    ) -> None:
+        self.model, self.parameters, self.is_staged = model, list(parameters), is_staged
+        self.device = next(model.parameters(), torch.empty(0)).device
+        self._settings, self.schedule, self._ownership = settings, settings.schedule, ownership
+        self.codec, self.rule = CODECS[settings.compression](), settings.rule
+        self.buffers, self._workspace = Buffers(model, groups.data), Workspace()
+        # Planned on the unsplit model, so that a replica's layout doesn't change the result.
+        sizes: dict[bool, dict[str, int]] = {True: {}, False: {}}
+        own = [
+            (p.name, p.parameter.requires_grad, p.parameter.numel() * p.parameter.element_size()) for p in parameters
+        ]
+        for stage in groups.pipeline.gather_objects(own):
+            for name, trainable, size in stage:
+                sizes[trainable][name] = size
+        self.trainable_bytes = sum(sizes[True].values())
+        self._sizes = sizes[True], sizes[False]
+        self.fragment_of = self.schedule.assign_fragments(*self._sizes)
+        self._is_optimized: Callable[[Tensor], bool] = lambda _: True
+        self.is_first_replica = groups.position.replica == 0
+        self.start_over()
+
+    def start_over(
+        self,
+        also: Collection[str] = (),
+        unfreeze_groups: Mapping[str, int] | None = None,
+        fragment_of: Mapping[str, int] | None = None,
+        trained: Collection[str] = (),
+    ) -> None:
+        """Take the model's weights as `G`: the trainable ones, and those named in `also`."""
+        self.fragment_of |= fragment_of or {}
+        self.fragments: list[list[Segment]] = [[] for _ in range(self.schedule.fragments)]
+        self._untracked = list(self.parameters)
+        # The state of the brakes of `own_blocks`, once they have one.
+        self.brakes: dict[BlockKey, Tensor] = {}
+        # Names that were trainable at some step since their fragment last left.
+        self.trained = set(trained)
+        # Parameters that were unfrozen together share segments. A resume must form the same ones, to round alike.
+        self.unfreeze_groups: dict[str, int] = {}
+        wanted = [item for item in self.parameters if self._is_trainable(item) or item.name in also]
+        group_of = {item.name: (unfreeze_groups or {}).get(item.name, 0) for item in wanted}
+        for unfreeze_group in sorted(set(group_of.values())):
+            self._track([item for item in wanted if group_of[item.name] == unfreeze_group])
+        # Segments that were made during training, and whose `G` the replicas have yet to compare.
+        self.unconfirmed: set[Segment] = set()
+        self.watch_frozen()
+
+    def take_over(self, earlier: "GlobalWeights") -> None:
+        """With no sync in flight, and while the model holds the `G` of `earlier`: go on from it in this layout."""
+        self._is_optimized = earlier._is_optimized
+        self.start_over(
+            earlier.tracked, earlier.unfreeze_groups, self.schedule.assign_fragments(*earlier._sizes), earlier.trained
+        )
+        unconfirmed = {name for segment in earlier.unconfirmed for name in segment.names}
+        self.unconfirmed = {segment for segment in self.segments if unconfirmed.intersection(segment.names)}
+        self.buffers = earlier.buffers
+
+    def watch_frozen(self) -> None:
+        """Take the present values of the parameters that have no `G` for those that all replicas share."""
+        self.buffers.watch({item.name: item.parameter for item in self._untracked})
+
+    def train_only(self, is_optimized: Callable[[Tensor], bool]) -> None:
+        """Before the first step: count other parameters as frozen, though they require a gradient."""
+        self._is_optimized = is_optimized
+        if any(item.parameter.requires_grad != self._is_trainable(item) for item in self.parameters):
+            self.start_over()
+
+    def _is_trainable(self, item: LocalParameter) -> bool:
+        return item.parameter.requires_grad and self._is_optimized(item.parameter)
+
+    @property
+    def segments(self) -> list[Segment]:
+        return [segment for fragment in self.fragments for segment in fragment]
+
+    @property
+    def tracked(self) -> set[str]:
+        """The parameters that have a `G`."""
+        return {name for segment in self.segments for name in segment.names}
+
+    def own_blocks(self) -> list[Block]:
+        """The blocks whose brakes this rank keeps: those that it merges, or at a site those that it holds first."""
+        if not self._ownership.sends_updates:
+            held = [item for segment in self.segments if segment.holders.rank == 0 for item in segment.parameters]
+            return blocks_of(held, self.rule)
+        owned = (s for s in self.segments if s.assignment and s.assignment.owner == self._ownership.owner)
+        return [block for segment in owned for block, _ in segment.block_ranges(0, len(segment.weights))]
+
+    def take_brakes(self, brakes: Mapping[BlockKey, Tensor]) -> None:
+        self.brakes = {block.key: brakes[block.key] for block in self.own_blocks() if block.key in brakes}
+
+    def follow_rule(self, rule: Rule) -> None:
+        """For a site, whose layout is the same under every rule."""
+        assert not self._ownership.sends_updates
+        self.rule = rule
+
+    def global_parameters(self) -> Iterator[tuple[LocalParameter, Tensor]]:
+        """On its first holder, `G` for each parameter's shard, in the parameter's type. Collective over the replica."""
+        parts: dict[LocalParameter, list[tuple[int, Tensor]]] = {}
+        for segment in self.segments:
+            for item, where, values in segment.global_parts():
+                parts.setdefault(item, []).append((where.start, values))
+        for item, found in parts.items():
+            blocks = [values for _, values in sorted(found, key=lambda part: part[0])]
+            whole = blocks[0] if len(blocks) == 1 else torch.cat([block.cpu() for block in blocks])
+            reals = local_reals(item.parameter)
+            whole = whole.view(reals.shape).to(reals.dtype)
+            yield item, torch.view_as_complex(whole.clone()) if item.parameter.is_complex() else whole
+
+    def note_trainable(self) -> None:
+        """Call before each inner step, while a parameter that was just unfrozen is still equal in all replicas."""
+        self.trained.update(item.name for item in self.parameters if item.parameter.requires_grad)
+        if unfrozen := [item for item in self._untracked if self._is_trainable(item)]:
+            before = set(self.segments)
+            self._track(unfrozen)
+            self.unconfirmed |= set(self.segments) - before
+
+    def track(self, names: Collection[str]) -> None:
+        """Give these a `G` too, which another replica has begun to train."""
+        if wanted := [item for item in self._untracked if item.name in names]:
+            reshard(self.model)
+            self._track(wanted)
+
+    def note_moved(self) -> None:
+        """Count as trained what is trainable or differs from `G`, for a fragment that has to leave a second time."""
+        self.note_trainable()
+        for segment in self.segments:
+            self.trained |= segment.moved()
+
+    def prepare_sync(self, fragment: int) -> list[tuple[str, int]]:
+        """Get a fragment ready for its exchange, and name the parameters that take part, with their cohorts."""
+        reshard(self.model)
+        known = {id(item.parameter) for item in self.parameters}
+        if new := [name for name, parameter in self.model.named_parameters() if id(parameter) not in known]:
+            raise ValueError(
+                f"The parameters {', '.join(new)} were added or replaced after the replicas were set up, and can't be "
+                "synced. Create them earlier, under a Trainer in `setup` or `configure_model`, and unfreeze them later."
+            )
+        moving = set()
+        for segment in self.fragments[fragment]:
+            segment.prepare_sync(self.trained, self.rule)
+            moving |= self.trained.intersection(segment.names)
+            if segment.frozen_names and (written := segment.frozen_names & segment.moved()):
+                warnings.warn(
+                    f"{listed(written)} changed while frozen after training, and a sync undoes that. Write to such "
+                    "parameters in an epoch's or validation's hooks, or freeze them before training starts.",
+                    stacklevel=1,
+                )
+        self.trained -= moving
+        return sorted((name, self.unfreeze_groups[name]) for name in moving)
+
+    def movement(self, fragment: int) -> Movement:
+        """Of this rank's share, after `prepare_sync`. Its norm is NaN or infinite if the weights are."""
+        found = [value for segment in self.fragments[fragment] for value in segment.movement(self._workspace)]
+        values = torch.cat(found).tolist() if found else [0.0]
+        return Movement(math.sqrt(sum(values[::2])), math.sqrt(max([0.0, *values[1::2]])))
+
+    def apply(self, fragments: Collection[int], buffers: NamedTensors) -> None:
+        """`x = G` for fragments whose exchange has ended. The last one carries the buffers."""
+        for fragment in sorted(fragments):
+            reshard(self.model)
+            for segment in self.fragments[fragment]:
+                segment.apply()
+        if self.schedule.last_fragment in fragments:
+            self.buffers.adopt(buffers)
+
+    def write_shares(self, fragments: Collection[int]) -> None:
+        """For fragments whose `G` was moved in place: set this rank's share of `x`, which `apply` then spreads."""
+        reshard(self.model)
+        for segment in (segment for fragment in fragments for segment in self.fragments[fragment]):
+            segment.write_share(0, segment.weights)
+
+    def rebase(self, names: Collection[str]) -> None:
+        """Take these parameters' values for `G`. They must be the same in all replicas."""
+        for segment in self.segments:
+            segment.read_named(names, segment.weights)
+
+    def clear_error_feedback(self) -> None:
+        for bucket in (bucket for segment in self.segments for bucket in segment.buckets):
+            if bucket.sent_error is not None:
+                bucket.sent_error.zero_()
+
+    def leave_device(self) -> None:
+        for segment in self.segments:
+            segment.leave_device()
+
+    def overwrite_local(self) -> None:
+        """`x = G`, for every parameter and buffer."""
+        reshard(self.model)
+        for segment in self.segments:
+            segment.write_local(segment.weights)
+        self.buffers.write_local(self.buffers.global_values)
+
+    def _track(self, parameters: list[LocalParameter]) -> None:
+        alike: dict[tuple[int, tuple[int, ...], str], list[LocalParameter]] = {}
+        # Sorted, because the stages that share a parameter list it in different orders.
+        for item in sorted(parameters, key=lambda item: item.name):
+            key = (self.fragment_of[item.name], item.holders.ranks, str(outer_dtype(item.parameter)))
+            alike.setdefault(key, []).append(item)
+        ownership = self._ownership
+        build = partial(
+            Segment, settings=self._settings, codec=self.codec, ownership=ownership, is_staged=self.is_staged
+        )
+        for (fragment, holders, _), items in sorted(alike.items(), key=lambda entry: entry[0]):
+            blocks = blocks_of(items, self.rule) if ownership.sends_updates else []
+            matrices = {block.source for block in blocks}
+            if others := [item for item in items if item not in matrices]:
+                self.fragments[fragment].append(build(others))
+            block_groups = assign_blocks(
+                blocks, ownership.owners, len(holders), self._settings.outer_bucket_mb, first=fragment
+            )
+            for assignment, block_group in block_groups.items():
+                self.fragments[fragment].append(
+                    build([b.source for b in block_group], assignment=assignment, blocks=block_group)
+                )
+        known = self.buffers.release([item.name for item in parameters])
+        for segment in self.segments if known else ():
+            segment.set_global(known)
+        self.unfreeze_groups |= dict.fromkeys((item.name for item in parameters), len(self.unfreeze_groups))
+        tracked = set(parameters)
+        self._untracked = [item for item in self._untracked if item not in tracked]
