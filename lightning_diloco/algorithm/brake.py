@@ -1,19 +1,23 @@
-"""Lowers a matrix's trust when its pseudo-gradient points back along the way that it came.
+"""The brake lowers a matrix's trust when its pseudo-gradient points against the earlier ones.
 
-That happens where the replicas arrive within a round, as in a linear model. A boost would then overshoot and diverge.
-A brake's state is one tensor: the trust, and then a decaying sum of sketches of past pseudo-gradients.
-It is never read as a number, so that no matrix has to wait for the device.
+That happens when the replicas converge within a round, as in a linear model. A boosted step would then overshoot
+and diverge.
+
+A brake's state is one tensor: the trust, followed by a decaying sum of sketches of past pseudo-gradients.
+The state is never converted to a Python number, so no merge has to wait for the device.
 """
 
 import torch
 from torch import Tensor
 
-# A prime, or the folds would line up with the rows of most layers, and a sketch of a low rank would be mostly noise.
+# A prime, so that the folds don't line up with the rows of most layers.
+# If they did, the sketch of a low-rank matrix would be mostly noise.
 SKETCH_SIZE = 1021
-# One round of memory would be too short: sparse updates and short rounds swing slowly.
+# Remembering only one round is not enough, because sparse updates and short rounds oscillate slowly.
 _DECAY = 0.9
-_SENSITIVITY, _RECOVERY = 0.5, 0.025
-# Trust that comes back faster overshoots again, and a sparse table then never settles.
+_SENSITIVITY = 0.5
+_RECOVERY = 0.025
+# If the trust recovers faster, the step overshoots again, and a sparse embedding table never settles.
 _LARGEST_RISE = 0.05
 
 
@@ -24,10 +28,12 @@ def initial_state(dtype: torch.dtype, device: torch.device | str = "cpu") -> Ten
 
 
 def advance(state: Tensor | None, mean: Tensor) -> Tensor:
-    """The state after a sync with this mean pseudo-gradient. The old one stays as it is."""
+    """Return the state after a sync with this mean pseudo-gradient. `state` itself is not changed."""
     state = initial_state(mean.dtype, mean.device) if state is None else state.to(mean.device)
-    trust, past, current = state[:1], state[1:], sketch(mean)
-    # Scaled, because the squares of tiny values would vanish.
+    trust = state[:1]
+    past = state[1:]
+    current = sketch(mean)
+    # Normalize first, because the squares of tiny values would underflow.
     direction = current / current.abs().max()
     alignment = torch.dot(direction, past) / torch.dot(direction, current)
     # A sketch of zeros gives NaN, and leaves the trust as it is.
@@ -36,8 +42,12 @@ def advance(state: Tensor | None, mean: Tensor) -> Tensor:
 
 
 def sketch(values: Tensor) -> Tensor:
-    """Fold the values into `SKETCH_SIZE` sums, with a fixed sign for each fold. That roughly keeps inner products."""
-    flat, whole_folds = values.reshape(-1), values.numel() // SKETCH_SIZE
+    """Reduce the values to `SKETCH_SIZE` sums, in a way that roughly preserves inner products.
+
+    The values are cut into folds of that size, and the folds are added up, each with a fixed sign.
+    """
+    flat = values.reshape(-1)
+    whole_folds = values.numel() // SKETCH_SIZE
     folds, rest = flat.tensor_split([whole_folds * SKETCH_SIZE])
     signs = _signs(whole_folds + 1, flat.device).to(flat.dtype)
     sums = signs[:-1] @ folds.view(whole_folds, SKETCH_SIZE)
@@ -46,7 +56,10 @@ def sketch(values: Tensor) -> Tensor:
 
 
 def _signs(count: int, device: torch.device) -> Tensor:
-    """From an integer hash, because a stored sketch must outlast changes to torch's random generators."""
+    """Return `count` fixed, pseudo-random signs.
+
+    They come from an integer hash, because a stored sketch must stay valid when torch's random generators change.
+    """
     mixed = torch.arange(count, device=device)
     for _ in range(3):
         mixed = ((mixed ^ (mixed >> 15)) * 0x2C1B3C6D) & 0xFFFFFFFF

@@ -1,7 +1,8 @@
-"""How values become bytes on the wire.
+"""Codecs, which turn values into the bytes that are sent, and back.
 
-Codecs work on matrices with one row for each peer: `values` is (rows, width) in fp32 or fp64, with a width that
-`multiple` divides, and `wire` is (rows, size(width)) bytes. They write only into buffers that they are given.
+A codec works on matrices with one row for each peer, and writes only into buffers that it is given.
+`values` is (rows, width) in fp32 or fp64, and the width is divisible by the codec's `multiple`.
+`wire` is (rows, size(width)) in bytes.
 """
 
 from collections.abc import Callable
@@ -15,26 +16,29 @@ from lightning_diloco.algorithm.memory import CACHE_BYTES
 
 
 class Codec:
-    """No compression, and the base of the other codecs."""
+    """The codec that doesn't compress. It is also the base class of the others."""
 
     multiple = 1
     is_lossless = True
     wants_error_feedback = False
 
     def size(self, width: int, dtype: torch.dtype) -> int:
-        """Bytes in a row."""
+        """Return the number of bytes in an encoded row."""
         return width * dtype.itemsize
 
     def values_for(self, wire: Tensor, spare: Tensor) -> Tensor:
-        """Where to keep the values of `wire`: in `spare`, or in `wire` itself, which makes coding free."""
+        """Return the tensor to hold the values of `wire`: `spare`, or a view of `wire` if no coding is needed."""
         return wire.view(spare.dtype)
 
     def encode(self, values: Tensor, wire: Tensor, error: Tensor | None = None) -> None:
-        """Write `values` to `wire`, using them up. `error` is added first, and then holds what was rounded away."""
+        """Encode `values` into `wire`. This may overwrite `values`.
+
+        With error feedback, `error` is added to the values first, and afterwards holds what was rounded away.
+        """
         wire.view(values.dtype).copy_(values)
 
     def decode(self, wire: Tensor, values: Tensor) -> None:
-        """Gives the same bits on every machine."""
+        """Decode `wire` into `values`. The result has the same bits on every machine."""
         values.copy_(wire.view(values.dtype))
 
 
@@ -61,7 +65,9 @@ class BlockQuantizer(Codec):
     wants_error_feedback = True
 
     def __init__(self, bits: int, block: int) -> None:
-        self.bits, self.multiple, self.largest = bits, block, 2 ** (bits - 1) - 1
+        self.bits = bits
+        self.multiple = block
+        self.largest = 2 ** (bits - 1) - 1
 
     def size(self, width: int, dtype: torch.dtype) -> int:
         return width * self.bits // 8 + width // self.multiple * dtype.itemsize
@@ -71,9 +77,9 @@ class BlockQuantizer(Codec):
 
     def encode(self, values: Tensor, wire: Tensor, error: Tensor | None = None) -> None:
         integers, scales, blocks = self._parts(wire, values)
-        wholes = (blocks, scales) if error is None else (blocks, scales, error.view_as(blocks))
+        operands = (blocks, scales) if error is None else (blocks, scales, error.view_as(blocks))
         count = -(-2 * values.nbytes // CACHE_BYTES) if values.is_cpu else 1
-        for tile in zip(*(whole.chunk(count, dim=1) for whole in wholes), strict=True):
+        for tile in zip(*(operand.chunk(count, dim=1) for operand in operands), strict=True):
             self._round(*tile)
         if self.bits == 4:
             # low + 16 * high fits a signed byte, and float arithmetic is vectorised where bit shifts are not.
@@ -92,7 +98,7 @@ class BlockQuantizer(Codec):
         blocks.mul_(scales)
 
     def _round(self, blocks: Tensor, scales: Tensor, error: Tensor | None = None) -> None:
-        """Choose `scales`, and replace `blocks` by whole multiples of them."""
+        """Choose `scales`, and overwrite `blocks` with their values in units of the scale, rounded to integers."""
         exact = blocks if error is None else error.add_(blocks)
         limits = torch.finfo(blocks.dtype)
         magnitudes = exact.abs() if error is None else torch.abs(exact, out=blocks)

@@ -1,4 +1,4 @@
-"""A `torch.optim` optimizer as the outer one."""
+"""Lets a `torch.optim` optimizer serve as the outer optimizer."""
 
 from collections.abc import Callable, Iterable
 
@@ -10,7 +10,7 @@ from lightning_diloco.algorithm.arithmetic import OptimizerState
 
 
 class TorchOuterOptimizer:
-    """Any element-wise `torch.optim` optimizer."""
+    """Steps flat slices of the global weights with any element-wise `torch.optim` optimizer."""
 
     def __init__(self, build: Callable[[Iterable], Optimizer]) -> None:
         self._build = build
@@ -32,13 +32,16 @@ class TorchOuterOptimizer:
         optimizer = self._build([moved])
         optimizer.state[moved].update(state)
         if "step" in state and (optimizer.defaults.get("fused") or optimizer.defaults.get("capturable")):
-            optimizer.state[moved]["step"] = state["step"].to(moved.device)  # a checkpoint gives it on the host
+            optimizer.state[moved]["step"] = state["step"].to(moved.device)  # a checkpoint loads it onto the CPU
         optimizer.step()
         state.update(optimizer.state[moved])
         torch.sub(weights, moved.detach(), out=gradient)
 
     def _check_on_slices(self) -> Optimizer:
-        """Trying it finds the optimizers that no list of names would: LAMB, LARS, Shampoo and their kin."""
+        """Check that stepping two halves gives the same result as stepping the whole, and return the optimizer.
+
+        Unlike a list of names, this test catches any optimizer that isn't element-wise, such as LAMB, LARS or Shampoo.
+        """
         weights = torch.linspace(-1, 2, 8, dtype=torch.float64, device="cpu")
         whole = nn.Parameter(weights.clone())
         optimizer = self._build([whole])

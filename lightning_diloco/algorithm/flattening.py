@@ -8,39 +8,46 @@ from lightning_diloco.algorithm.memory import Scratch, fresh_scratch
 # Muon's polynomial. Each step takes a singular value s to a * s + b * s**3 + c * s**5, and so towards 1.
 _A, _B, _C = 3.4445, -4.775, 2.0315
 # The Gram matrix is formed anew after this many steps, because each step magnifies its rounding errors twelve times.
-_STEPS_A_GRAM = 3
-# A symmetric product is computed in strips of this height. Lower ones would be slower than the work that they save.
+_STEPS_PER_GRAM = 3
+# A CPU computes a symmetric product in strips of this many rows. Thinner strips cost more time than they save.
 _CPU_STRIP_ROWS = 128
 
 
 def flatten(matrix: Tensor, steps: int, scratch: Scratch = fresh_scratch) -> Tensor:
-    """A matrix with the same singular vectors and nearly equal singular values, scaled to lie closest to `matrix`.
+    """Return a matrix with the singular vectors of `matrix` and nearly equal singular values.
 
-    The largest value of `matrix` should be near 1, so that squares neither vanish nor overflow.
-    Directions that it lacks stay absent, and so zero stays zero. The result lies in scratch memory.
+    The result is scaled to lie closest to `matrix`, and is stored in scratch memory.
+    Singular values of zero stay zero, so a zero matrix stays zero.
+    The largest value of `matrix` should be near 1, so that squares neither underflow nor overflow.
     """
-    tiny, is_tall, side = torch.finfo(matrix.dtype).tiny, len(matrix) > matrix.shape[1], min(matrix.shape)
+    tiny = torch.finfo(matrix.dtype).tiny
+    is_tall = len(matrix) > matrix.shape[1]
+    side = min(matrix.shape)
     gram, *spares = scratch("gram", (4, side, side), matrix.dtype, matrix.device)
     flat = matrix
-    for done in range(0, steps, _STEPS_A_GRAM):
-        _symmetric_product(*((flat.T, flat) if is_tall else (flat, flat.T)), out=gram)
+    for done in range(0, steps, _STEPS_PER_GRAM):
+        left, right = (flat.T, flat) if is_tall else (flat, flat.T)
+        _symmetric_product(left, right, out=gram)
         # The first step needs singular values of at most 1. The last line restores the scale.
         squared_norm = gram.trace().clamp(min=tiny) if done == 0 else 1.0
-        factor = _factor(gram.div_(squared_norm), min(_STEPS_A_GRAM, steps - done), *spares).div_(squared_norm**0.5)
-        room = scratch(("flat", done), tuple(matrix.shape), matrix.dtype, matrix.device)
-        flat = torch.mm(flat, factor, out=room) if is_tall else torch.mm(factor, flat, out=room)
+        factor = _factor(gram.div_(squared_norm), min(_STEPS_PER_GRAM, steps - done), *spares).div_(squared_norm**0.5)
+        out = scratch(("flat", done), tuple(matrix.shape), matrix.dtype, matrix.device)
+        flat = torch.mm(flat, factor, out=out) if is_tall else torch.mm(factor, flat, out=out)
     values = flat.view(-1)
     return flat.mul_(torch.dot(matrix.reshape(-1), values) / torch.dot(values, values).clamp(min=tiny))
 
 
 def multiplications(rows: int, columns: int) -> int:
-    """In proportion to the time of three steps: two products with the long side, and nine on the Gram matrix."""
+    """Estimate the multiplications in three steps: two products with the long side, and nine on the Gram matrix."""
     short, long = sorted((rows, columns))
     return short**2 * (2 * long + 9 * short)
 
 
 def _factor(gram: Tensor, steps: int, total: Tensor, factor: Tensor, spare: Tensor) -> Tensor:
-    """The matrix whose product with X is X after `steps` steps. It follows from X's Gram matrix, which is used up."""
+    """Return the factor that applies `steps` Newton-Schulz steps to a matrix X in one product.
+
+    It is computed from X's Gram matrix, which is overwritten.
+    """
     for step in range(steps):
         _symmetric_product(gram, gram, out=factor).mul_(_C).add_(gram, alpha=_B).diagonal().add_(_A)
         if step == 0:
@@ -53,7 +60,7 @@ def _factor(gram: Tensor, steps: int, total: Tensor, factor: Tensor, spare: Tens
 
 
 def _symmetric_product(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
-    """`left @ right`, where that is known to be symmetric. A CPU computes the upper half and mirrors it."""
+    """Compute `left @ right`, which must be symmetric. A CPU computes only the upper half and mirrors it."""
     if not out.is_cpu or len(out) < 2 * _CPU_STRIP_ROWS:
         return torch.mm(left, right, out=out)
     for start in range(0, len(out), _CPU_STRIP_ROWS):

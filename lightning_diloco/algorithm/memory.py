@@ -1,4 +1,4 @@
-"""Memory that lasts from one sync to the next."""
+"""Allocates memory that is reused from one sync to the next."""
 
 import math
 import mmap
@@ -10,21 +10,21 @@ import torch
 from torch import Tensor
 
 _HUGE_PAGE = 2 * 2**20
-# About a core's own cache. On a CPU, a chain of passes is faster over tiles whose operands fit in it together.
+# Roughly the size of a core's own cache. On a CPU, a chain of passes is faster on tiles whose operands all fit in it.
 CACHE_BYTES = 2**21
 
-# Gives a tensor for temporary use, by name, shape, type and device. `Workspace.get` is one that reuses its memory.
+# Returns a temporary tensor, given a name, shape, dtype and device. `Workspace.get` is a `Scratch` that reuses memory.
 Scratch = Callable[[object, tuple[int, ...], torch.dtype, torch.device], Tensor]
 
 
 def allocate(size: int, dtype: torch.dtype, device: torch.device, pin: bool) -> Tensor:
-    """Like `torch.empty`. A sync in host memory is bound by memory access, which huge pages speed up."""
+    """Like `torch.empty`, but use huge pages where possible, because a sync on a CPU is bound by memory access."""
     if device.type != "cpu" or pin or size * dtype.itemsize < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
         return torch.empty(size, dtype=dtype, device=device, pin_memory=pin)
     memory = mmap.mmap(-1, size * dtype.itemsize + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     offset = -torch.frombuffer(memory, dtype=torch.uint8).data_ptr() % _HUGE_PAGE
-    with suppress(OSError):  # a kernel without them
-        # Not for the rest at the end, which would take up a whole page too.
+    with suppress(OSError):  # the kernel has no huge pages
+        # Leave out the remainder at the end, which would take up a whole huge page.
         memory.madvise(mmap.MADV_HUGEPAGE, offset, size * dtype.itemsize // _HUGE_PAGE * _HUGE_PAGE)
     return torch.frombuffer(memory, dtype=dtype, count=size, offset=offset)
 

@@ -1,4 +1,4 @@
-"""The outer step. Every merge is this one formula with other constants, and every kind of sync calls it.
+"""The outer step. All merges use this formula and differ only in its constants. Every kind of sync calls it.
 
 `d` is the mean over M replicas of `G - x`, and `t` is a matrix's trust, which the brake keeps between 0 and 1.
 
@@ -6,7 +6,7 @@
     u = t * momentum * u + D
     G = G - lr * (D + t * momentum * u)
 
-A tensor that is no matrix has `D = safe_weight * d`, and full momentum.
+A tensor that is not a matrix has `D = safe_weight * d`, and full momentum.
 """
 
 import math
@@ -27,7 +27,7 @@ from lightning_diloco.algorithm.memory import Scratch, allocate, fresh_scratch
 # A block of a tall matrix has at least this many values, and at least this many times more rows than columns.
 _BLOCK_VALUES, _BLOCK_ASPECT = 2**20, 4
 
-# The range of each matrix in some flat values, and the state of its brake.
+# For each matrix in a flat tensor: its range, and the state of its brake.
 Matrices = Sequence[tuple[slice, Tensor | None]]
 
 
@@ -35,9 +35,9 @@ class Ending(Enum):
     """What a fragment's last sync does in place of the usual step, under a rule that has an ending."""
 
     NONE = auto()
-    # The run ends between two syncs. The last one is the plain mean.
+    # The run ends between two syncs, so its last sync takes the plain mean.
     PLAIN_MEAN = auto()
-    # The run ends with a sync that was not known to be the last. One more undoes that sync's momentum term.
+    # The run ends with a sync that was not known to be the last. An extra sync undoes that sync's momentum term.
     UNDO_MOMENTUM = auto()
 
 
@@ -47,7 +47,7 @@ class Rule:
     momentum: float
     # The momentum rises from 0 over this many inner steps.
     warmup_steps: int = 0
-    # With 0, no tensor counts as a matrix.
+    # The number of Newton-Schulz steps. With 0, no tensor counts as a matrix.
     flattening_steps: int = 0
     mean_weight: float = 0.0
     flat_weight: float = 1.0
@@ -57,20 +57,20 @@ class Rule:
     has_brake: bool = False
     # Whether a weight that no replica has moved stays as it is, and loses its momentum.
     keeps_unmoved: bool = False
-    # Into how many syncs each of the first rounds is cut.
+    # The number of syncs in each of the first rounds.
     opening: tuple[int, ...] = ()
     has_ending: bool = False
     shortest_side: int = 1
     splits_tall_matrices: bool = False
-    # Takes the place of `lr` and the momentum.
+    # A custom outer optimizer, which replaces `lr` and the momentum.
     optimizer: TorchOuterOptimizer | None = None
-    # Forgoes the fused multiply-add, which only some machines have, so that `update` gives the same bits on all.
+    # Whether `update` must give the same bits on all machines. It then avoids the fused multiply-add, which some lack.
     is_portable: bool = False
 
     def merge(
         self, mean: Tensor, replicas: float, brake_state: Tensor | None, scratch: Scratch = fresh_scratch
     ) -> Tensor | None:
-        """Overwrite a matrix's `d` by `D`, and return the brake's new state. The result may round by machine."""
+        """Overwrite a matrix's `d` with `D`, and return the brake's new state. Machines may round `D` differently."""
         smallest, largest = mean.aminmax()
         scale = torch.maximum(largest, -smallest).clamp(min=torch.finfo(mean.dtype).tiny)
         with torch.autocast(mean.device.type, enabled=False):
@@ -84,7 +84,7 @@ class Rule:
         return brake_state
 
     def _step(self, merged: Tensor, velocity: Tensor, momentum: Tensor | float, ending: Ending) -> None:
-        """Overwrite `D` by what is to be subtracted from `G`, and advance `u`."""
+        """Overwrite `D` with what is to be subtracted from `G`, and update `u`."""
         if ending is Ending.NONE:
             self._add_scaled(merged, momentum, velocity, out=velocity)
             if self.keeps_unmoved:
@@ -104,10 +104,10 @@ class Rule:
         ending: Ending = Ending.NONE,
         matrices: Matrices = (),
     ) -> None:
-        """Overwrite the flat `values` by what is to be subtracted from `weights`.
+        """Overwrite the flat `values` with what is to be subtracted from `weights`.
 
-        `values` is either `d` of tensors that are no matrices, or what `merge` has made of matrices.
-        In that case `matrices` gives each one's range and its brake's state. A run's ending skips `merge`.
+        For matrices, `values` holds the output of `merge`, and `matrices` gives each matrix's range and brake state.
+        For other tensors, `values` holds `d`. It also holds `d` in a run's ending, which skips `merge`.
         """
         if self.optimizer is not None:
             self.optimizer.update(values, weights, state)
@@ -121,14 +121,14 @@ class Rule:
             trusted_momentum = self._trust(brake_state, values) * momentum
             self._step(values[part], state["momentum_buffer"][part], trusted_momentum, ending)
 
-    def _trust(self, brake_state: Tensor | None, beside: Tensor) -> Tensor | float:
-        return brake_state[0].to(beside.device) if self.has_brake and brake_state is not None else 1.0
+    def _trust(self, brake_state: Tensor | None, like: Tensor) -> Tensor | float:
+        return brake_state[0].to(like.device) if self.has_brake and brake_state is not None else 1.0
 
     def row_blocks(self, shape: Sequence[int]) -> list[range]:
-        """The rows of each matrix that `merge` sees in a tensor. There are none if the tensor is no matrix.
+        """Return the row ranges of a tensor that `merge` treats as matrices. A tensor that is not a matrix has none.
 
-        A kernel has one row for each index of its first dimension.
-        A very tall matrix counts as several, so that the replicas share its work and none needs room for all of it.
+        A convolution kernel has one row for each index of its first dimension.
+        A very tall matrix is split into blocks, so that the replicas share the work and none needs memory for it all.
         """
         if not self.flattening_steps or len(shape) < 2:
             return []
@@ -141,7 +141,7 @@ class Rule:
 
     @property
     def family(self) -> str:
-        """Optimizers of one family can take over each other's state."""
+        """The name of the optimizer's class. Optimizers of one family can take over each other's state."""
         return self.optimizer.family if self.optimizer else "SGD"
 
     def _add_scaled(self, base: Tensor, factor: Tensor | float, other: Tensor, out: Tensor) -> Tensor:
@@ -154,7 +154,7 @@ class Rule:
 
 RULES = {
     # Under Adam each replica divides by its own gradient noise, so their mean moves up to sqrt(M) times less than DDP.
-    # Flattening boosts the directions in which the replicas have not arrived yet, and spares the sharp ones.
+    # Flattening boosts the directions in which the replicas have not converged yet, but not the sharp directions.
     "spectral": Rule(
         lr=1.0,
         momentum=0.6,

@@ -11,7 +11,7 @@ from lightning_diloco.algorithm.rule import Ending
 
 
 class PlannedSync(NamedTuple):
-    """One sync: its number in the run, the fragment that it moves, and the steps after which it starts and applies."""
+    """One sync: its number in the run, its fragment, and the steps after which it starts and is applied."""
 
     number: int
     fragment: int
@@ -24,16 +24,16 @@ class PlannedSync(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
-    """Fragments take turns at evenly staggered steps, and the last one ends the round.
+    """Says when each fragment is synced. Fragments take turns at even intervals, and the last one ends the round.
 
-    The first rounds may be an opening. There all fragments are synced together, several times a round, without overlap.
+    The first rounds may form an opening, which syncs all fragments together, several times a round, without overlap.
     Syncs are numbered through the whole run, so sites that disagree on the step still agree on a sync's fragment.
     """
 
     sync_every: int
     fragments: int = 1
     overlap_steps: int = 0
-    # Into how many parts each of the first rounds is cut.
+    # The number of parts that each of the first rounds is cut into.
     opening: tuple[int, ...] = ()
 
     @cached_property
@@ -60,36 +60,35 @@ class Schedule:
         return sync % self.fragments
 
     def syncs_by(self, step: int) -> int:
-        """How many syncs have started after `step` steps, which is also the number of the next one."""
+        """Return how many syncs have started after `step` steps. That is also the number of the next sync."""
         if self.rounds_by(step) < len(self.opening):
             return bisect_right(self.opening_steps, step) * self.fragments
         return ((step + 1) * self.fragments - 1) // self.sync_every + self.added_syncs
 
     def due(self, next_sync: int, step: int, at_least: int = 0, is_closing: bool = False) -> list[PlannedSync]:
-        """The syncs from `next_sync` on that start after `step`. `at_least` brings later ones forward."""
+        """Return the syncs from `next_sync` on that are due by `step`, plus later ones to make `at_least` syncs."""
         numbers = range(next_sync, max(self.syncs_by(step), next_sync + at_least))
-        return [
-            PlannedSync(
-                n, self.fragment_of(n), step, step if self._is_opening(n) else step + self.overlap_steps, is_closing
-            )
-            for n in numbers
-        ]
+        planned_syncs = []
+        for number in numbers:
+            apply_at = step if self._is_opening(number) else step + self.overlap_steps
+            planned_syncs.append(PlannedSync(number, self.fragment_of(number), step, apply_at, is_closing))
+        return planned_syncs
 
     def is_inside_opening_round(self, step: int) -> bool:
-        """Whether a sync after `step` is one of those that the opening adds, which end no round."""
+        """Return whether `step` lies inside a round of the opening. A sync after such a step doesn't end the round."""
         return self.rounds_by(step) < len(self.opening) and step % self.sync_every > 0
 
     def round_of(self, step: int) -> int:
-        """The round, counted from 1, that `step` belongs to."""
+        """Return the round that `step` belongs to, counted from 1."""
         return max(1, -(-step // self.sync_every))
 
     def rounds_by(self, step: int) -> int:
-        """How many whole rounds `step` steps make."""
+        """Return the number of whole rounds in `step` steps."""
         return step // self.sync_every
 
     @property
     def last_fragment(self) -> int:
-        """It ends the round, and carries the buffers."""
+        """The fragment whose sync ends the round and carries the buffers."""
         return self.fragments - 1
 
     @property
@@ -97,13 +96,13 @@ class Schedule:
         return self.sync_every / self.fragments
 
     def assign_fragments(self, trainable: Mapping[str, int], frozen: Mapping[str, int]) -> dict[str, int]:
-        """Frozen tensors come last, in case they are unfrozen."""
+        """Return each tensor's fragment. Frozen tensors get one too, after the others, in case they are unfrozen."""
         loads = [0] * self.fragments
         return balance(trainable, loads) | balance(frozen, loads)
 
 
 def balance(sizes: Mapping[str, int], loads: list[int]) -> dict[str, int]:
-    """Put the largest tensor first onto the lightest load, and say which each went to."""
+    """Add each tensor, largest first, to the lightest of `loads`. Return the index of each tensor's load."""
     chosen = {}
     for name in sorted(sizes, key=lambda name: -sizes[name]):
         chosen[name] = loads.index(min(loads))

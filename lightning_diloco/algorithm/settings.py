@@ -16,12 +16,12 @@ from lightning_diloco.comm.buckets import check_cap
 from lightning_diloco.comm.topology import check_count
 
 OptimizerCallable = Callable[[Iterable], Optimizer]
-# Each costs three threads, and a socket for every other replica.
+# Each connection costs three threads, and one socket for every other replica.
 _MOST_CONNECTIONS = 32
 TUNABLE = ("sync_every", "compression", "fragments", "overlap_steps")
-# Stands for an option that the user has not set. LightningCLI passes every default on as if it had been typed.
+# Marks an option that the user has not set. It is needed because LightningCLI passes defaults as if they were typed.
 DEFAULT = "default"
-# The options that replace a constant of the rule, and that constant's name.
+# Maps each option that replaces a constant of the rule to that constant's name.
 _CONSTANTS = {"outer_lr": "lr", "outer_momentum": "momentum", "momentum_warmup_steps": "warmup_steps"}
 
 
@@ -44,7 +44,7 @@ class Settings:
     outlier_factor: float | None = 4.0
     # The options that are still to be chosen by measurement. Until then they hold their defaults.
     to_tune: tuple[str, ...] = ()
-    # These two are no options. They follow from which options the user has set.
+    # These two are not options. They are derived from which options the user has set.
     has_brake: bool = True
     follows_saved_rule: bool = False
 
@@ -54,7 +54,7 @@ class Settings:
 
     @staticmethod
     def from_options(*, tune: bool = False, **options: Any) -> "Settings":
-        """From what a user has typed."""
+        """Build the settings from the options as the user gave them."""
         if not isinstance(tune, bool):
             raise ValueError(f"`tune` must be True or False, but is {tune!r}.")
         unset = tuple(name for name in TUNABLE if options.get(name, DEFAULT) == DEFAULT)
@@ -66,12 +66,16 @@ class Settings:
         return Settings(**given, to_tune=unset if tune else ())
 
     def tuned(self, chosen: Mapping[str, Any]) -> "Settings":
-        """With the options that were left open taken from `chosen`."""
+        """Return a copy that takes the options in `to_tune` from `chosen`."""
         return replace(self, **{name: chosen[name] for name in self.to_tune if name in chosen}, to_tune=())
 
     def continuing(self, saved: Mapping[str, Any]) -> "Settings":
-        """With the rule of the run whose `summary` is `saved`, as far as the user has not asked for another."""
-        merge, has_brake = saved["merge"], saved["brake"]
+        """Return settings that continue a saved run's rule, unless the user has asked for another rule.
+
+        `saved` is that run's `summary`.
+        """
+        merge = saved["merge"]
+        has_brake = saved["brake"]
         if self.follows_saved_rule:
             constants: dict[str, Any] = {name: saved.get(name) for name in _CONSTANTS}
             return replace(self, merge=merge, has_brake=has_brake, **constants)
@@ -120,7 +124,7 @@ class Settings:
         return rule_of(self.rule_options(), self._custom_optimizer)
 
     def rule_options(self) -> dict[str, Any]:
-        """What `rule_of` needs, as plain values."""
+        """Return the options that `rule_of` needs, as plain values."""
         if self._custom_optimizer is not None:
             return {"merge": self.merge, "outer_optimizer": self._custom_optimizer.description, "brake": False}
         return {"merge": self.merge, **{name: getattr(self, name) for name in _CONSTANTS}, "brake": self.has_brake}
@@ -130,7 +134,7 @@ class Settings:
         return None if self.outer_optimizer is None else TorchOuterOptimizer(self.outer_optimizer)
 
     def summary(self) -> dict[str, Any]:
-        """The options that all replicas must agree on, as plain values."""
+        """Return the options that all replicas must agree on, as plain values."""
         names = ("sync_every", "outer_backend", "outer_bucket_mb", "compression", "fragments", "overlap_steps")
         return {name: getattr(self, name) for name in (*names, "outlier_factor")} | self.rule_options()
 
@@ -139,7 +143,7 @@ class Settings:
         return ", ".join(f"{name}={value}" for name, value in shown.items())
 
     def of_job(self) -> dict[str, Any]:
-        """The options that the ranks of one job must agree on."""
+        """Return the options that the ranks of one job must agree on."""
         return self.summary() | {"outer_connections": self.outer_connections, "options to tune": self.to_tune}
 
     def _require(self, name: str, holds: bool, requirement: str) -> None:
@@ -148,13 +152,13 @@ class Settings:
 
 
 def _rule_meant_by(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Whoever sets one of the DiLoCo paper's options, and no merge, means the paper's rule."""
+    """Infer the rule from the user's options. Setting an option of the DiLoCo paper, but no `merge`, selects "mean"."""
     given = {name for name in (*_CONSTANTS, "outer_optimizer") if options.get(name) is not None}
     merge = options.get("merge", DEFAULT)
     is_unset = merge == DEFAULT and not given
     if merge == DEFAULT:
         merge = "mean" if given else "spectral"
-    # Constants that were chosen for the isotropic merge by hand were chosen without a brake.
+    # A user's own constants for the isotropic merge are taken to be tuned without a brake.
     has_brake = merge != "isotropic" or given <= {"momentum_warmup_steps"}
     return {"merge": merge, "has_brake": has_brake, "follows_saved_rule": is_unset}
 

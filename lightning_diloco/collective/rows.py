@@ -1,4 +1,4 @@
-"""One bucket's trip between replicas that each own a row of it."""
+"""Transfers a bucket between replicas that each own one row of it."""
 
 import torch
 from torch import Tensor
@@ -10,17 +10,25 @@ from lightning_diloco.weights.segment import Bucket, Segment
 
 
 def send_pseudo_gradients(window: TransferWindow, segment: Segment, bucket: Bucket, index: int) -> BucketTransfer:
-    """`G - x` goes to the owners, and the update comes back, both encoded."""
-    codec, peers, own = window.codec, window.peers, slice(window.own, window.own + 1)
-    dtype, device = segment.weights.dtype, segment.weights.device
+    """Send the encoded `G - x` to the owners, and receive the encoded update."""
+    codec = window.codec
+    peers = window.peers
+    own = slice(window.own, window.own + 1)
+    dtype = segment.weights.dtype
+    device = segment.weights.device
     shape = (window.size, codec.size(bucket.width, dtype))
 
-    def buffers(name: str, legs: int) -> list[Tensor]:
-        """Where the link carries the state's own device, these are one tensor and copying between them is free."""
-        places = torch.device(device.type), window.wire_device
-        return [window.buffer(name, index, legs, shape, torch.uint8, where) for where in places]
+    def buffers(name: str, phases: int) -> list[Tensor]:
+        """Return a buffer on the state's device and one on the link's device.
 
-    (outbox, wire_out), (inbox, wire_in), (updates, wire_back) = buffers("out", 1), buffers("in", 1), buffers("back", 2)
+        If the devices are the same, both are one tensor, and copying between them is free.
+        """
+        devices = torch.device(device.type), window.wire_device
+        return [window.buffer(name, index, phases, shape, torch.uint8, where) for where in devices]
+
+    outbox, wire_out = buffers("out", 1)
+    inbox, wire_in = buffers("in", 1)
+    updates, wire_back = buffers("back", 2)
     spare = window.workspace.get("rows", (window.size, bucket.width), dtype, device)
 
     send = window.expect({peer: wire_in[peer] for peer in peers}, TO_OWNERS, index)
@@ -56,30 +64,33 @@ def send_pseudo_gradients(window: TransferWindow, segment: Segment, bucket: Buck
 
 
 def send_weights(window: TransferWindow, segment: Segment, bucket: Bucket, index: int) -> BucketTransfer:
-    """`x` goes to the owners, and `G` comes back. Only an owner reads `G`, so a third less memory is touched."""
-    own, dtype, device = window.own, segment.weights.dtype, segment.weights.device
+    """Send `x` to the owners, and receive the new `G`. Only an owner reads `G`, so a third less memory is touched."""
+    own = window.own
+    dtype = segment.weights.dtype
+    device = segment.weights.device
     starts = range(bucket.start, bucket.stop, bucket.width)
     rows = segment.weights[bucket.start : bucket.stop].split(bucket.width)
-    owners, is_owner = [peer for peer in window.peers if peer < len(rows)], own < len(rows)
+    owners = [peer for peer in window.peers if peer < len(rows)]
+    is_owner = own < len(rows)
 
-    def room(name: object, owner: int, legs: int = 1) -> Tensor:
-        return window.buffer(name, index, legs, rows[owner].shape, dtype, window.wire_device)
+    def buffer(name: object, owner: int, phases: int = 1) -> Tensor:
+        return window.buffer(name, index, phases, rows[owner].shape, dtype, window.wire_device)
 
-    receives = {peer: room(("from", peer), own) for peer in window.peers if is_owner}
+    receives = {peer: buffer(("from", peer), own) for peer in window.peers if is_owner}
     send = window.expect(receives, TO_OWNERS, index)
     yield
 
-    is_carried = device.type == window.wire_device.type
-    wires = [row if is_carried else room(("back", owner), owner, legs=2) for owner, row in enumerate(rows)]
+    is_on_wire_device = device.type == window.wire_device.type
+    wires = [row if is_on_wire_device else buffer(("back", owner), owner, phases=2) for owner, row in enumerate(rows)]
     reply = window.expect({peer: wires[peer] for peer in owners}, FROM_OWNERS, index)
-    work = send({peer: segment.view_local(starts[peer], room(("to", peer), peer)) for peer in owners})
+    work = send({peer: segment.view_local(starts[peer], buffer(("to", peer), peer)) for peer in owners})
     yield
 
     work.wait()
     if is_owner:
         spare = window.workspace.get("own", rows[own].shape, dtype, device)
-        brought = [spare if replica == own else receives[replica].to(device) for replica in window.members]
-        update = _add_up_weights(segment, bucket, brought, spare, window.products).div_(len(brought))
+        member_weights = [spare if replica == own else receives[replica].to(device) for replica in window.members]
+        update = _add_up_weights(segment, bucket, member_weights, spare, window.products).div_(len(member_weights))
         segment.step_owned(bucket, update, window.rule, window.planned)
         segment.write_share(starts[own], descend(rows[own], update))
         wires[own].copy_(rows[own])
@@ -94,8 +105,11 @@ def send_weights(window: TransferWindow, segment: Segment, bucket: Bucket, index
 def _add_up_weights(
     segment: Segment, bucket: Bucket, rows: list[Tensor], spare: Tensor, products: InnerProducts
 ) -> Tensor:
-    """Sum `G - x` over the owned range, using up `rows`. Each is a replica's `x`, but `spare` stands for this one's."""
-    if rows[0] is spare:  # swapping the first two changes no bit, and frees `spare` for reuse from tile to tile
+    """Sum the members' `G - x` over the owned range. This overwrites `rows`.
+
+    Each row is a member's `x`, except that this replica's row is `spare`, which is only scratch memory.
+    """
+    if rows[0] is spare:  # swapping the first two rows changes no bit, and lets every tile reuse `spare`
         rows = rows[1::-1] + rows[2:]
     start, stop = bucket.owned
     is_tiled = len(rows) > 1 and segment.is_cheap_to_tile(start, stop)

@@ -15,10 +15,15 @@ from lightning_diloco.weights.buffers import Buffers, NamedTensors
 _TAG = 1
 
 
+def _as_tensors(messages: dict[int, bytearray]) -> dict[int, torch.Tensor]:
+    return {rank: torch.frombuffer(message, dtype=torch.uint8) for rank, message in messages.items() if message}
+
+
 class ChangedBuffers:
     def __init__(self, buffers: Buffers, changed: NamedTensors, groups: Groups) -> None:
-        self._buffers, self._groups = buffers, groups
-        # The first data rank merges for all, but for what is sharded over them.
+        self._buffers = buffers
+        self._groups = groups
+        # The first data rank merges for all data ranks, except for tensors that are sharded over them.
         own = changed.keys() if groups.position.data == 0 else buffers.sharded_over_data()
         self._merges = groups.position.data == 0 or bool(own)
         self.own = {name: value for name, value in changed.items() if name in own}
@@ -29,24 +34,26 @@ class ChangedBuffers:
     def send(self, headers: Sequence[Header]) -> None:
         peers = [rank for rank in self._groups.link.ranks if rank != self._groups.rank]
         self._received = {rank: bytearray(size) for rank in peers if (size := headers[rank].buffer_bytes)}
-        sends, receives = (
-            {rank: torch.frombuffer(message, dtype=torch.uint8) for rank, message in messages.items() if message}
-            for messages in (dict.fromkeys(peers, self.message), self._received)
-        )
+        sends = _as_tensors(dict.fromkeys(peers, self.message))
+        receives = _as_tensors(self._received)
         self._work = self._groups.headers.send_receive(sends, receives, _TAG)
 
     def merge(self, members: Sequence[int]) -> NamedTensors:
         if not self._merges:
             return {}
-        buffers, link = self._buffers, self._groups.link
+        buffers = self._buffers
+        link = self._groups.link
         self._work.wait()
         by_rank = {rank: pickle.loads(message) for rank, message in self._received.items()}
         changes = [(by_rank | {self._groups.rank: self.own}).get(rank, {}) for rank in link.ranks]
-        # A frozen parameter has no global copy before its first change, so those who didn't change it send theirs.
-        first_changes = {name for its in changes for name in its if buffers.is_frozen(name)} - buffers.kept.keys()
-        if not all(first_changes <= its.keys() for its in changes):
+        # A frozen parameter has no global copy before its first change.
+        # So the replicas that didn't change it send their values too.
+        first_changes = {
+            name for changed in changes for name in changed if buffers.is_frozen(name)
+        } - buffers.kept.keys()
+        if not all(first_changes <= changed.keys() for changed in changes):
             unchanged = link.gather_objects(buffers.read_frozen(first_changes - self.own.keys()))
-            changes = [its | rest for its, rest in zip(changes, unchanged, strict=True)]
+            changes = [changed | rest for changed, rest in zip(changes, unchanged, strict=True)]
         return buffers.merge([changes[replica] for replica in members])
 
 
@@ -57,34 +64,38 @@ class RankTotals(NamedTuple):
     norm_squared: float
     drift_squared: float
     bytes_sent: float
-    # From the rank's arrival at the sync until it had all headers.
+    # The time from the rank's arrival at the sync until it had all headers.
     meeting_seconds: float
 
 
 class SyncTotals:
     def __init__(self, groups: Groups, window: TransferWindow) -> None:
-        self._groups, self._window, self._meeting_seconds = groups, window, 0.0
-        self._of_peers = torch.zeros(window.size, len(RankTotals._fields), dtype=torch.float64, device="cpu")
+        self._groups = groups
+        self._window = window
+        self._meeting_seconds = 0.0
+        self._peer_totals = torch.zeros(window.size, len(RankTotals._fields), dtype=torch.float64, device="cpu")
 
     def note_meeting(self, seconds: float) -> None:
         self._meeting_seconds = seconds
 
     def transfer(self) -> BucketTransfer:
-        """To follow those of the buckets."""
-        window, headers, ranks = self._window, self._groups.headers, self._groups.link.ranks
+        """Exchange the totals with the peers. This transfer must come after the buckets' transfers."""
+        window = self._window
+        headers = self._groups.headers
+        ranks = self._groups.link.ranks
         yield
-        receiving = headers.send_receive({}, {ranks[peer]: self._of_peers[peer] for peer in window.peers}, _TAG)
+        receiving = headers.send_receive({}, {ranks[peer]: self._peer_totals[peer] for peer in window.peers}, _TAG)
         yield
         own = RankTotals(*window.products.norm_and_drift(len(window.members)), window.bytes_sent, self._meeting_seconds)
-        row = self._of_peers[window.own].copy_(self._of_peers.new_tensor(own))
+        row = self._peer_totals[window.own].copy_(self._peer_totals.new_tensor(own))
         sending = headers.send_receive({ranks[peer]: row for peer in window.peers}, {}, _TAG)
         yield
         receiving.wait()
         sending.wait()
 
     def by_replica(self) -> list[list[RankTotals]]:
-        """Those of all ranks, after the trip. Collective over the replica."""
-        inside = self._groups.replica_link
-        gathered = self._of_peers.new_empty(inside.size, *self._of_peers.shape)
-        inside.all_gather(gathered, self._of_peers).wait()
+        """Return all ranks' totals, by replica, after `transfer` has ended. Collective over the replica."""
+        replica_link = self._groups.replica_link
+        gathered = self._peer_totals.new_empty(replica_link.size, *self._peer_totals.shape)
+        replica_link.all_gather(gathered, self._peer_totals).wait()
         return [[RankTotals(*row) for row in rows] for rows in gathered.transpose(0, 1).tolist()]

@@ -1,4 +1,4 @@
-"""The exchange between replicas that are one job, over its process groups."""
+"""Syncs the replicas of one job over its process groups."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -43,8 +43,11 @@ class CollectiveTransport:
     def __init__(
         self, model: nn.Module, parameters: Sequence[LocalParameter], groups: Groups, settings: Settings
     ) -> None:
-        self._groups, self.settings, self._schedule = groups, settings, settings.schedule
-        self.replica, self.replicas = groups.position.replica, groups.topology.replicas
+        self._groups = groups
+        self.settings = settings
+        self._schedule = settings.schedule
+        self.replica = groups.position.replica
+        self.replicas = groups.topology.replicas
         overlaps = self._schedule.overlap_steps > 0
         self.weights = GlobalWeights(
             model, parameters, groups, settings, Ownership(self.replica, self.replicas), overlaps
@@ -52,7 +55,8 @@ class CollectiveTransport:
         self._has_synced = False
         self._background = Background(self.weights.device) if overlaps else None
         self._connections = groups.connections(settings.outer_connections)
-        self._workspace, self.guard = Workspace(), OutlierGuard(settings.outlier_factor)
+        self._workspace = Workspace()
+        self.guard = OutlierGuard(settings.outlier_factor)
         self._matrices = ShardedMatrices(parameters, groups, self.weights.rule, self.weights.device)
 
     def join(self, step: int, settings: Mapping[str, Any]) -> SyncResult:
@@ -63,14 +67,14 @@ class CollectiveTransport:
 
     def start(self, planned: PlannedSync, contribution: Contribution) -> "_PendingSync":
         segments = list(self.weights.fragments[planned.fragment])
-        run = partial(
-            self._run, planned, contribution, segments, [s for s in segments if s in self.weights.unconfirmed]
-        )
+        unconfirmed = [segment for segment in segments if segment in self.weights.unconfirmed]
+        run = partial(self._run, planned, contribution, segments, unconfirmed)
         self.weights.unconfirmed.difference_update(segments)
         if not self._has_synced:
             self._has_synced = True
             run = partial(self._run_first, run)
-        return _PendingSync(self._background.submit(run) if self._background else resolved(run()), self.weights.buffers)
+        future = self._background.submit(run) if self._background else resolved(run())
+        return _PendingSync(future, self.weights.buffers)
 
     def end(self, step: int) -> SyncResult:
         return SyncResult(self._schedule.syncs_by(step), step)
@@ -88,20 +92,20 @@ class CollectiveTransport:
         self._workspace = Workspace()
 
     def _run_first(self, run: Callable[[], SyncResult]) -> SyncResult:
-        """NCCL makes its connections only when they are first used, and those need keep-alive too."""
+        """Run the first sync and record its new sockets. NCCL connects on first use, and those need keep-alive too."""
         with sockets.recording(self._groups.link.sockets):
             return run()
 
     def _run(
         self, planned: PlannedSync, contribution: Contribution, segments: list[Segment], unconfirmed: list[Segment]
     ) -> SyncResult:
-        """Hand every segment its update. Touches no parameter if the segments are staged."""
-        groups, codec, started = self._groups, self.weights.codec, time.perf_counter()
+        """Run one sync, and give every segment its update. If the segments are staged, no parameter is touched."""
+        groups = self._groups
+        codec = self.weights.codec
+        started = time.perf_counter()
         window = TransferWindow(self._connections, self._workspace, codec, self.weights.rule, planned, segments)
-        totals, changed = (
-            SyncTotals(groups, window),
-            ChangedBuffers(self.weights.buffers, contribution.changed_buffers, groups),
-        )
+        totals = SyncTotals(groups, window)
+        changed = ChangedBuffers(self.weights.buffers, contribution.changed_buffers, groups)
         transfers = [*self._bucket_transfers(window, segments), totals.transfer()]
 
         header = replace(contribution.header, buffer_bytes=len(changed.message))
@@ -119,23 +123,26 @@ class CollectiveTransport:
         has_buffers = any(header.has_buffers for header in headers)
         buffers = changed.merge(members) if has_buffers else {}
 
-        of_replicas = totals.by_replica()
-        of_ranks = [each for its in of_replicas for each in its]
-        sound = [header for replica in members for header in by_replica[replica]]
-        # The last to arrive waited for nobody, so the length of its meeting belongs to the transfer.
-        meetings = [min(each.meeting_seconds for each in its) for its in of_replicas]
-        wait = meetings[self.replica] - min(meetings)
-        step_seconds = {replica: max(header.step_seconds for header in its) for replica, its in enumerate(by_replica)}
+        replica_totals = totals.by_replica()
+        rank_totals = [rank for ranks in replica_totals for rank in ranks]
+        member_headers = [header for replica in members for header in by_replica[replica]]
+        # The last replica to arrive waited for nobody, so the duration of its meeting counts as transfer time.
+        meeting_seconds = [min(rank.meeting_seconds for rank in ranks) for ranks in replica_totals]
+        wait = meeting_seconds[self.replica] - min(meeting_seconds)
+        step_seconds = {
+            replica: max(header.step_seconds for header in replica_headers)
+            for replica, replica_headers in enumerate(by_replica)
+        }
         sync = SyncReport(
             planned.fragment,
             planned.step,
             diverged=tuple(replica for replica in range(self.replicas) if replica not in members + outliers),
             outliers=tuple(outliers),
-            loss_sum=sum(header.loss_sum for header in sound),
-            loss_count=sum(header.loss_count for header in sound),
-            norm_squared=sum(each.norm_squared for each in of_ranks),
-            drift_squared=max(sum(each.drift_squared for each in of_ranks), 0.0),
-            bytes_sent=sum(each.bytes_sent for each in of_ranks) / self.replicas,
+            loss_sum=sum(header.loss_sum for header in member_headers),
+            loss_count=sum(header.loss_count for header in member_headers),
+            norm_squared=sum(rank.norm_squared for rank in rank_totals),
+            drift_squared=max(sum(rank.drift_squared for rank in rank_totals), 0.0),
+            bytes_sent=sum(rank.bytes_sent for rank in rank_totals) / self.replicas,
             has_buffers=has_buffers,
             ending=planned.ending,
             timing=SyncTiming(time.perf_counter() - started - wait, wait, step_seconds),
@@ -152,30 +159,34 @@ class CollectiveTransport:
         return choose_members(self.guard, planned.fragment, planned.step, movements, diverged, self.replicas)
 
     def _bucket_transfers(self, window: TransferWindow, segments: list[Segment]) -> list[BucketTransfer]:
-        """One for each bucket. All replicas choose the same way."""
+        """Return the transfers of all buckets. Every replica builds the same list."""
         transfers: list[BucketTransfer] = []
-        waves: dict[tuple[object, ...], list[Segment]] = {}
+        matrix_groups: dict[tuple[object, ...], list[Segment]] = {}
         for segment in segments:
             if segment.assignment is not None:
-                if segment.assignment.holder == segment.holders.rank:
-                    waves.setdefault((segment.assignment.kind, segment.assignment.turn), []).append(segment)
+                assignment = segment.assignment
+                if assignment.holder == segment.holders.rank:
+                    matrix_groups.setdefault((assignment.kind, assignment.turn), []).append(segment)
                 continue
             has_exceptions = bool(segment.frozen_names) or segment.ignores_rounding
             is_plain = self.weights.codec.is_lossless and segment.staged is None and not has_exceptions
+            send = send_weights if is_plain else send_pseudo_gradients
             for bucket in segment.moving_buckets():
-                transfers.append(
-                    (send_weights if is_plain else send_pseudo_gradients)(window, segment, bucket, len(transfers))
-                )
+                transfers.append(send(window, segment, bucket, len(transfers)))
         # Sorted, so that the ranks which share a matrix come to it in the same order.
-        for key in sorted(waves):
-            transfers += MatrixGroup(window, waves[key], self._matrices, self.weights.brakes).transfers(len(transfers))
+        for key in sorted(matrix_groups):
+            group = MatrixGroup(window, matrix_groups[key], self._matrices, self.weights.brakes)
+            transfers += group.transfers(len(transfers))
         return transfers
 
     def _confirm(self, segment: Segment, source: int) -> None:
-        """A parameter may have moved before it was seen to be unfrozen. Then one replica's `G` has to serve all."""
+        """Give all replicas the `G` of replica `source`, if they disagree on a new segment's `G`.
+
+        They can disagree if a parameter moved before it was seen to be unfrozen.
+        """
         link = self._groups.link
         if len(set(link.gather_objects(tuple(fingerprints([segment.weights]))))) > 1:
-            # `staged` is `G - x`, and follows `G`.
+            # `staged` holds `G - x`, so it must change along with `G`.
             if segment.staged is not None:
                 segment.staged.sub_(segment.weights)
             link.broadcast(segment.weights, source).wait()
@@ -185,7 +196,8 @@ class CollectiveTransport:
 
 class _PendingSync:
     def __init__(self, future: "Future[SyncResult]", buffers: Buffers) -> None:
-        self._future, self._buffers = future, buffers
+        self._future = future
+        self._buffers = buffers
 
     def settle(self) -> SyncResult:
         # This wait needs no timeout, because each of the sync's own waits has one.
@@ -212,8 +224,9 @@ class Background:
         self._last: Future | None = None
 
     def submit(self, action: Callable[[], T]) -> "Future[T]":
-        """Run `action` after the earlier ones, and after the kernels that this thread has queued so far."""
-        previous, stream = self._last, self._stream
+        """Run `action` after the earlier actions, and after the kernels that this thread has queued so far."""
+        previous = self._last
+        stream = self._stream
         queued = torch.cuda.current_stream(stream.device).record_event() if stream else None
 
         def work() -> T:

@@ -1,9 +1,9 @@
-"""What the buckets of one sync share, and the order in which they travel.
+"""The state that the buckets of one sync share, and the order in which they are sent.
 
-A bucket's trip is a generator of four stages:
+A bucket's transfer has two phases, `TO_OWNERS` and `FROM_OWNERS`. It is a generator with four stages:
 
-1. get ready, and post the receives of the first leg
-2. send to the owners, and post the receives of the second leg
+1. get ready, and post the receives of the first phase
+2. send to the owners, and post the receives of the second phase
 3. as an owner, merge, step and reply
 4. apply the replies
 
@@ -27,9 +27,9 @@ from lightning_diloco.weights.segment import Segment
 
 BucketTransfer = Iterator[None]
 TO_OWNERS, FROM_OWNERS = 0, 1
-# The encoded size of the buckets that are on each leg at a time. It fills 1 Gbit/s over a round trip of 100 ms.
+# The encoded bytes in flight in each phase. That is enough to fill 1 Gbit/s with a round trip of 100 ms.
 WINDOW_BYTES = 24 * 2**20
-_MOST_ON_A_LEG = 32
+_MOST_BUCKETS_PER_PHASE = 32
 
 
 class TransferWindow:
@@ -42,45 +42,57 @@ class TransferWindow:
         planned: PlannedSync,
         segments: Sequence[Segment],
     ) -> None:
-        self._connections, self.workspace, self.codec, self.rule = connections, workspace, codec, rule
-        self.own, self.size, self.peers = connections.rank, connections.size, connections.peers
-        self.planned, self.wire_device = planned, connections.device
+        self._connections = connections
+        self.workspace = workspace
+        self.codec = codec
+        self.rule = rule
+        self.own = connections.rank
+        self.size = connections.size
+        self.peers = connections.peers
+        self.planned = planned
+        self.wire_device = connections.device
         bucket_bytes = max([1, *(segment.encoded_bucket_bytes for segment in segments)])
-        # NCCL is for a near link, and there each buffer would take up the GPU's memory.
-        is_far = bool(self.peers) and self.wire_device.type == "cpu"
-        self.size_in_buckets = max(1, min(_MOST_ON_A_LEG, WINDOW_BYTES // bucket_bytes)) if is_far else 1
+        # NCCL is meant for fast links, and its buffers take up GPU memory, so it gets a window of one bucket.
+        is_slow_link = bool(self.peers) and self.wire_device.type == "cpu"
+        self.size_in_buckets = max(1, min(_MOST_BUCKETS_PER_PHASE, WINDOW_BYTES // bucket_bytes)) if is_slow_link else 1
         self._at_once = max(1, min(self.size_in_buckets, sum(len(segment.moving_buckets()) for segment in segments)))
-        # Encoding a whole window of compressed buckets would outlast the meeting, and leave the link idle.
-        shrinkage = 4 * codec.multiple / codec.size(codec.multiple, torch.float32)
-        self._ahead = max(1, min(self.size_in_buckets, int(WINDOW_BYTES / shrinkage) // bucket_bytes))
+        # Prepare fewer buckets if they are compressed.
+        # Encoding a whole window of them would take longer than the meeting, and leave the link idle.
+        compression_ratio = 4 * codec.multiple / codec.size(codec.multiple, torch.float32)
+        self._most_prepared = max(1, min(self.size_in_buckets, int(WINDOW_BYTES / compression_ratio) // bucket_bytes))
         # The replicas whose pseudo-gradients count. They are known from the second stage on.
         self.members: list[int] = []
-        self.products, self.bytes_sent = InnerProducts(), 0
-        self._ready = 0
+        self.products = InnerProducts()
+        self.bytes_sent = 0
+        self._prepared = 0
 
     def get_ready(self, transfers: Sequence[BucketTransfer]) -> None:
-        """The first stage of the first trips. It sends no data, so it can run before the replicas have met."""
-        for transfer in transfers[: self._ahead]:
+        """Run stage 1 of the first transfers. It sends no data, so it can run before the replicas have met."""
+        for transfer in transfers[: self._most_prepared]:
             next(transfer)
-            self._ready += 1
+            self._prepared += 1
 
     def run(self, transfers: Sequence[BucketTransfer], members: list[int]) -> None:
-        self.members, window = members, self.size_in_buckets
+        self.members = members
+        window = self.size_in_buckets
         for newest in range(len(transfers) + 2 * window):
-            stages = [newest - 2 * window, newest - window, *[newest] * (1 if newest < self._ready else 2)]
-            for index in stages:
+            # Run stages 4 and 3 of older transfers, and then stages 1 and 2 of the newest.
+            to_advance = [newest - 2 * window, newest - window, newest]
+            if newest >= self._prepared:  # `get_ready` has not run its stage 1
+                to_advance.append(newest)
+            for index in to_advance:
                 if 0 <= index < len(transfers):
                     next(transfers[index], None)
 
     def buffer(
-        self, name: object, index: int, legs: int, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+        self, name: object, index: int, phases: int, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
     ) -> Tensor:
-        """Scratch memory that trip number `index` keeps for that many legs."""
-        return self.workspace.get((name, index % (legs * self.size_in_buckets)), shape, dtype, device)
+        """Return scratch memory that transfer number `index` may use for that many phases."""
+        return self.workspace.get((name, index % (phases * self.size_in_buckets)), shape, dtype, device)
 
-    def expect(self, receives: Mapping[int, Tensor], leg: int, index: int) -> Callable[[Mapping[int, Tensor]], Work]:
-        """Post a leg's receives. Returns the call that adds its sends, and gives the work for both."""
-        post = partial(self._connections.send_receive, tag=leg, turn=index, at_once=self._at_once)
+    def expect(self, receives: Mapping[int, Tensor], phase: int, index: int) -> Callable[[Mapping[int, Tensor]], Work]:
+        """Post a phase's receives. Return a function that posts its sends and returns the work for both."""
+        post = partial(self._connections.send_receive, tag=phase, turn=index, at_once=self._at_once)
         # NCCL runs a stream's operations in order, so there a receive ahead of its sends would deadlock.
         early, late = (receives, {}) if self.wire_device.type == "cpu" else ({}, receives)
         receiving = post({}, early)

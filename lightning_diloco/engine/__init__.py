@@ -1,1 +1,1 @@
-"""The loop that every front end drives and every transport serves. Start reading at `loop.py`."""
+"""The DiLoCo loop, shared by all front ends and transports. Start reading at `loop.py`."""

@@ -1,20 +1,20 @@
-"""Brings a replica that has made fewer steps level with the others, which still need it for their syncs."""
+"""Lets a replica that has made fewer steps catch up with the others, which still need it for their syncs."""
 
 from lightning_diloco.engine.loop import Loop
 from lightning_diloco.engine.meetings import CATCH_UP, Flag, Header
 
 
 class CatchUp:
-    """Counts steps without training. As it is, it serves a replica whose own loop has ended.
+    """Counts steps without training. This base class is for a replica whose own training loop has ended.
 
-    The Trainer's subclass also follows Lightning's step count, and joins the saves that the others make on the way.
+    The Trainer's subclass also follows Lightning's step count, and joins the saves that the others make meanwhile.
     """
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
 
     def run(self) -> None:
-        """Return when all replicas have come here and stand at the same step, or when the run stops."""
+        """Catch up until all replicas are in this method and at the same step, or until the run stops."""
         loop = self._loop
         is_first_meeting = True
         while True:
@@ -32,7 +32,7 @@ class CatchUp:
             self._join_others(goal)
 
     def _before_meeting(self, is_first: bool) -> Flag:
-        """Return `Flag.STOP` if this replica has ended, and `Flag.SAVE` if its latest saves are still to come."""
+        """Return the flags for the next meeting: `STOP` if this replica has ended, `SAVE` if it still has to save."""
         return Flag.STOP
 
     def _adopt_optimizer_steps(self, count: int) -> None:
@@ -43,8 +43,8 @@ class CatchUp:
         self._loop.step()
         return True
 
-    def _join_others(self, theirs: Header) -> None:
-        """Called at the step at which other ranks are waiting, after any sync of that step."""
+    def _join_others(self, header: Header) -> None:
+        """Join what other ranks are waiting to do. Called at their step, after any sync of that step."""
 
 
 def _furthest(headers: list[Header]) -> Header:

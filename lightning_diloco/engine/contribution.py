@@ -19,7 +19,8 @@ def prepare_contribution(
     is_guarded: bool,
     step_seconds: float,
 ) -> Contribution:
-    fragment, buffers = planned.fragment, weights.buffers
+    fragment = planned.fragment
+    buffers = weights.buffers
     moving = weights.prepare_sync(fragment)
     changed = buffers.prepare_sync() if fragment == weights.schedule.last_fragment else {}
     movement = Movement()
@@ -27,8 +28,9 @@ def prepare_contribution(
         is_first_round = weights.schedule.round_of(counters.steps_trained) == 1
         sizes = (*weights.movement(fragment)[:2], buffers.largest_change(changed))
         movement = Movement(*sizes, counters.steps[fragment], is_first_round)
-    # A norm that isn't finite may only have overflowed.
-    is_finite = (is_guarded and math.isfinite(movement.norm)) or all(s.is_finite() for s in weights.fragments[fragment])
+    # A norm can overflow although the weights are finite, so without a finite norm, check the weights themselves.
+    has_finite_norm = is_guarded and math.isfinite(movement.norm)
+    is_finite = has_finite_norm or all(segment.is_finite() for segment in weights.fragments[fragment])
     loss_sum, loss_count = counters.take_loss()
     header = Header(
         SYNC,

@@ -1,4 +1,4 @@
-"""What a replica that was left out of a sync is told, and what becomes of its inner optimizer."""
+"""Warns about replicas that were left out of a sync, and resets their inner optimizers."""
 
 import warnings
 from collections.abc import Sequence
@@ -12,12 +12,14 @@ from lightning_diloco.engine.transport import SyncReport
 
 class LeftOutHandler:
     def __init__(self, optimizers: Sequence[Optimizer], settings: Settings) -> None:
-        self._optimizers, self._schedule, self._factor = optimizers, settings.schedule, settings.outlier_factor
+        self._optimizers = optimizers
+        self._schedule = settings.schedule
+        self._factor = settings.outlier_factor
         # The step of the last sync that this replica was left out of.
         self.left_out_at: int | None = None
 
     def announce(self, sync: SyncReport, replica: int) -> bool:
-        """Warn of those that were left out. Returns whether `replica` is among them."""
+        """Warn about the replicas that were left out, and return whether `replica` is among them."""
         when = f"in round {self._schedule.round_of(sync.step)} and was left out of the mean"
         if sync.diverged:
             warnings.warn(
@@ -35,12 +37,15 @@ class LeftOutHandler:
         return replica in sync.diverged + sync.outliers
 
     def reset_optimizers(self, sync: SyncReport, replica: int) -> None:
-        # A fresh optimizer takes large steps, and another reset for those would keep a sound replica out for good.
+        # Don't reset an outlier twice in a row. A fresh optimizer takes large steps, so a healthy replica would be
+        # left out again after every reset.
         is_fresh = self.left_out_at is not None and sync.step - self.left_out_at <= self._schedule.sync_every
         self.left_out_at = sync.step
-        for optimizer in self._optimizers if replica in sync.diverged or not is_fresh else ():
+        if is_fresh and replica not in sync.diverged:
+            return
+        for optimizer in self._optimizers:
             optimizer.zero_grad()
-            if isinstance(optimizer, torch.optim.Adagrad):  # builds its state in its constructor only
+            if isinstance(optimizer, torch.optim.Adagrad):  # Adagrad builds its state only in its constructor
                 for values in optimizer.state.values():
                     values["step"].zero_()
                     values["sum"].fill_(optimizer.defaults["initial_accumulator_value"])

@@ -27,8 +27,9 @@ TUNING_STEP = 5
 
 
 class Loop:
-    """`Fit` and `ManualLoop` drive this. Every rank must make the same calls in the same order.
+    """Counts inner steps and runs the syncs, for `Fit` and `ManualLoop`.
 
+    Every rank must make the same calls in the same order.
     Tuning replaces `transport`, `weights`, `swap`, `settings` and `schedule`, so keep no reference to them.
     """
 
@@ -40,32 +41,43 @@ class Loop:
         requests: Requests,
         tuner: Tuner,
     ) -> None:
-        self.groups, self._optimizers, self._requests, self._tuner = groups, optimizers, requests, tuner
+        self.groups = groups
+        self._optimizers = optimizers
+        self._requests = requests
+        self._tuner = tuner
         self._use(transport)
         self._hooks = [opt.register_step_pre_hook(lambda *_: self.weights.note_trainable()) for opt in optimizers]
         self.counters = RoundCounters(self.schedule.fragments, transport.is_site)
         self.blocking = BlockedTime(self.weights.device, groups)
-        self._step_timer, self.tuning_seconds = StepTimer(self.blocking), 0.0
-        self.steps = self._next_sync = 0
+        self._step_timer = StepTimer(self.blocking)
+        self.tuning_seconds = 0.0
+        self.steps = 0
+        self._next_sync = 0
         # The syncs that have started but are not applied yet, oldest first.
         self._in_flight: deque[tuple[PlannedSync, PendingSync]] = deque()
         # The step at which each fragment last became `x = G`.
         self.synced_at = [0] * self.schedule.fragments
-        # The last step at which the run has ended or `G` was replaced. An ending at that step has no momentum to undo.
+        # The last step at which the run ended or `G` was replaced. An ending at that step has no momentum to undo.
         self.ended_at = 0
-        # `finished` is this replica's state. The other two are the run's, which another replica may have ended.
-        self.finished = self.is_ending = self._is_over = False
+        # Whether this replica has finished.
+        self.finished = False
+        # Whether the whole run is ending, and whether it is over. Another replica may have ended it.
+        self.is_ending = False
+        self._is_over = False
         self._applied: list[SyncResult] = []
         self._shared_settings: Mapping[str, Any] = {}
 
     def _use(self, transport: Transport) -> None:
         settings = transport.settings
-        self.transport, self.weights, self.swap = transport, transport.weights, WeightSwap(transport.weights)
-        self.settings, self.schedule = settings, settings.schedule
+        self.transport = transport
+        self.weights = transport.weights
+        self.swap = WeightSwap(transport.weights)
+        self.settings = settings
+        self.schedule = settings.schedule
         self.restarts = LeftOutHandler(self._optimizers, settings)
 
     def step(self, count: int = 1) -> None:
-        """Count inner steps, start the syncs that are due, and apply those whose time has come."""
+        """Count inner steps, start the syncs that are due, and apply the syncs whose overlap has passed."""
         self._step_timer.end_steps(count)
         for _ in range(count):
             self._step()
@@ -75,14 +87,15 @@ class Loop:
         try:
             if self.steps + 1 >= min(TUNING_STEP, self.schedule.step_of(0)):
                 self._tune()
-        finally:  # a site may be pre-empted while it joins, and its save holds this step
-            self.steps, self.finished = self.steps + 1, False
+        finally:  # a site may be pre-empted while it joins, and its save must include this step
+            self.steps = self.steps + 1
+            self.finished = False
             self.counters.add_step()
         if self.settings.to_tune:
-            self.blocking.wait_for_device()  # or the steps would seem shorter than they are
+            self.blocking.wait_for_device()  # otherwise the steps would be timed too short
             return
-        is_hurried = self._keep_pace()
-        self._start(self.schedule.due(self._next_sync, self.steps, at_least=is_hurried))
+        must_send_now = self._keep_pace()
+        self._start(self.schedule.due(self._next_sync, self.steps, at_least=must_send_now))
         self._apply_until(self.steps)
         if self.steps in self.schedule.opening_steps:
             self._review_options()
@@ -90,7 +103,7 @@ class Loop:
     def finish(self, is_pause: bool = False) -> None:
         """Sync the last, partial round. Afterwards the model holds the global weights.
 
-        A run that only pauses goes without the rule's ending, and so keeps its momentum.
+        With `is_pause`, the rule's ending is skipped, so the run keeps its momentum.
         """
         if self.finished:
             return
@@ -100,19 +113,17 @@ class Loop:
         count = sum(step < self.steps for step in self.synced_at)
         if has_ending and self.owes_ending:
             count = self.schedule.fragments
-            self.weights.note_trainable()  # or a fragment without new steps would count as frozen
+            self.weights.note_trainable()  # otherwise a fragment without new steps would count as frozen
         planned_syncs = self.schedule.due(self._next_sync, self.steps, at_least=count, is_closing=True)
-        self._start(
-            [planned._replace(ending=self._ending_of(planned.fragment)) for planned in planned_syncs]
-            if has_ending
-            else planned_syncs
-        )
+        if has_ending:
+            planned_syncs = [planned._replace(ending=self._ending_of(planned.fragment)) for planned in planned_syncs]
+        self._start(planned_syncs)
         self._apply_until(math.inf)
         self._end(is_pause)
 
     @property
     def owes_ending(self) -> bool:
-        """Whether the rule's ending is still to be made."""
+        """Whether the rule has an ending that has not been applied at this step."""
         return self.weights.rule.has_ending and self.ended_at < self.steps
 
     def _ending_of(self, fragment: int) -> Ending:
@@ -125,7 +136,8 @@ class Loop:
         is_guarded = self.settings.outlier_factor is not None and self.transport.replicas > 1
         for planned in planned_syncs:
             with self._blocked(planned.step):
-                flags, step_seconds = self._requests(), self._step_timer.take_mean()
+                flags = self._requests()
+                step_seconds = self._step_timer.take_mean()
                 contribution = prepare_contribution(
                     planned, self.weights, self.counters, flags, is_guarded, step_seconds
                 )
@@ -145,19 +157,21 @@ class Loop:
     def _apply(self, result: SyncResult) -> None:
         with self._blocked(result.step):
             self.weights.apply(result.fragments, result.buffers)
-        self.steps, self._next_sync = max(self.steps, result.step), max(self._next_sync, result.next_sync)
+        self.steps = max(self.steps, result.step)
+        self._next_sync = max(self._next_sync, result.next_sync)
         for fragment in result.fragments:
             self.synced_at[fragment] = self.steps
             self.counters.clear(fragment)
         if result.is_over:
             self._in_flight.clear()
-        self.is_ending, self._is_over = self.is_ending or result.is_ending, result.is_over
+        self.is_ending = self.is_ending or result.is_ending
+        self._is_over = result.is_over
         self._applied.append(result)
         if result.sync:
             self._restart_left_out(result.sync)
 
     def _keep_pace(self) -> bool:
-        """A replica that sees a sync closing without it jumps to that step. Returns whether it must send now."""
+        """Jump ahead if the others are closing a sync without this replica. Return whether it must send now."""
         progress = self.transport.poll(self.steps, self._next_sync)
         if progress.flags:
             self._applied.append(SyncResult(self._next_sync, self.steps, flags=progress.flags))
@@ -175,9 +189,9 @@ class Loop:
             self.restarts.reset_optimizers(sync, self.transport.replica)
 
     def join(self, settings: Mapping[str, Any]) -> None:
-        """Enter the run, before the first step. `settings` are further ones that all replicas must share."""
+        """Join the run, before the first step. `settings` holds further settings that all replicas must share."""
         self._shared_settings = settings
-        if self.settings.to_tune:  # a run is defined by its options
+        if self.settings.to_tune:  # a run can't be joined until its options are chosen
             return
         with self._blocked():
             result = self.transport.join(self.steps, settings)
@@ -186,18 +200,20 @@ class Loop:
         self._apply(result)
         self._next_sync = result.next_sync
         if overdue := self.schedule.due(self._next_sync, self.steps):
-            # The state dates from the wait for these syncs, which has used up `trained` and the error feedback.
+            # The state was saved while waiting for these syncs.
+            # Their first start has already consumed `weights.trained` and the error feedback.
             self.weights.note_moved()
             self.weights.clear_error_feedback()
             self._start(overdue)
-            with suppress(PreemptedError):  # the first step comes back to this wait
+            with suppress(PreemptedError):  # the first step will wait for these syncs again
                 self._apply_until(self.steps)
 
     def _tune(self) -> None:
-        """Choose the options for the coming step on, and only then join the run."""
+        """Choose the options that are still open, starting with the next step, and then join the run."""
         if self.settings.to_tune:
-            step, step_seconds = self.steps + 1, self._step_timer.median
-            # At that step, which a replica that lags must catch up with.
+            step = self.steps + 1
+            step_seconds = self._step_timer.median
+            # Meet at the next step, so that a lagging replica catches up to that step.
             self._meet(Header("the choice of options", step))
             before = self.blocking.seconds
             with self._blocked():
@@ -206,7 +222,7 @@ class Loop:
             self.join(self._shared_settings)
 
     def _review_options(self) -> None:
-        """Right after a sync of the opening, nothing is in flight and every fragment is `G`."""
+        """Let the tuner revise its choice after a sync of the opening, when nothing is in flight and `x = G`."""
         sync = self._applied[-1].sync if self._applied else None
         if sync is None or sync.timing is None:
             return
@@ -218,22 +234,25 @@ class Loop:
         self.tuning_seconds += self.blocking.seconds - before
 
     def take_options(self, settings: Settings) -> None:
-        """Go on under other options, while all fragments date from the same step. The outer momentum starts again."""
-        if settings.summary() == self.settings.summary():  # a second layout would take memory for nothing
+        """Switch to other options, which resets the outer momentum.
+
+        All fragments must have had their last sync at the same step.
+        """
+        if settings.summary() == self.settings.summary():  # a second, identical layout would waste memory
             self.settings = settings
             return
-        earlier = self.transport
+        previous = self.transport
         with self.swap.global_weights():
-            earlier.weights.leave_device()  # so that the device never holds two layouts
+            previous.weights.leave_device()  # so that the device never holds two layouts
             transport = self._tuner.build(settings)
-            transport.weights.take_over(earlier.weights)
-        earlier.close()
+            transport.weights.take_over(previous.weights)
+        previous.close()
         self._use(transport)
         self.counters.split(settings.fragments)
         self.synced_at = self.synced_at[:1] * settings.fragments
 
     def abandon_round(self) -> None:
-        """End with the global weights as they are, and drop the local steps since."""
+        """End the run with the global weights as they are, and drop the local steps since the last sync."""
         self._tune()
         self.finished = False
         self.settle()
@@ -245,13 +264,15 @@ class Loop:
         with self._blocked():
             result = self.transport.end(self.steps)
         self._apply(result)
-        self._next_sync, self.finished = result.next_sync, True
+        self._next_sync = result.next_sync
+        self.finished = True
         if not is_pause:
             self.ended_at = self.steps
 
     def take_results(self) -> list[SyncResult]:
-        """What has been applied since the last call."""
-        results, self._applied = self._applied, []
+        """Return the results that have been applied since the last call."""
+        results = self._applied
+        self._applied = []
         return results
 
     @property
@@ -271,17 +292,23 @@ class Loop:
         return headers
 
     def settle(self) -> list[tuple[PlannedSync, SyncResult]]:
-        """Bring the syncs in flight to rest without applying them. Returns what a save must keep of them."""
-        return [(planned, result) for planned, transfer in self._in_flight if (result := transfer.settle())]
+        """Let the syncs in flight settle without applying them. Return the results that a save must store."""
+        return [(planned, result) for planned, pending in self._in_flight if (result := pending.settle())]
 
     def continue_from(
         self, steps: int, synced_at: Sequence[int], in_flight: Sequence[tuple[PlannedSync, PendingSync]]
     ) -> None:
-        self.steps, self._next_sync, self.finished = steps, self.schedule.syncs_by(steps), False
-        self.synced_at, self._in_flight = list(synced_at), deque(in_flight)
+        self.steps = steps
+        self._next_sync = self.schedule.syncs_by(steps)
+        self.finished = False
+        self.synced_at = list(synced_at)
+        self._in_flight = deque(in_flight)
 
     def rebase(self, names: Collection[str]) -> bool:
-        """Take what all ranks have written to these parameters for `G`, if the run allows it."""
+        """Make these parameters' current values the new `G`. All ranks must have written the same values.
+
+        Return False, and change nothing, at a site, which may not replace `G`.
+        """
         if self.transport.is_site:
             return False
         self.weights.rebase(names)
@@ -295,14 +322,15 @@ class Loop:
 
     @property
     def steps_to_agree(self) -> int:
-        """The most steps from a rank's request until all the job's ranks know of it."""
+        """The most steps that it takes for a rank's request to reach all ranks of the job."""
         if self.transport.is_site:
             return 1
         return math.ceil(self.schedule.steps_between_syncs) + self.schedule.overlap_steps
 
     def describe_replicas(self) -> str:
-        """For example "4 replicas of 8 ranks"."""
-        transport, ranks = self.transport, self.groups.replica.size
+        """Return a description such as "4 replicas of 8 ranks"."""
+        transport = self.transport
+        ranks = self.groups.replica.size
         if transport.is_site:
             site = f"replica {transport.replica} of {transport.replicas}"
             return f"joined at step {self.steps} as {site}, with {ranks} ranks"
@@ -312,7 +340,7 @@ class Loop:
         self.ended_at = step
 
     def global_weights(self, survives_errors: bool = False) -> AbstractContextManager[None]:
-        """A context in which the model holds the global weights. Crosses no slow link."""
+        """Return a context in which the model holds the global weights. It sends nothing between replicas."""
         return nullcontext() if self.finished else self.swap.global_weights(survives_errors)
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Drives a `Loop` from a training loop that its user writes."""
+"""Runs a `Loop` from a user's own training loop."""
 
 import warnings
 from collections.abc import Iterator
@@ -11,17 +11,21 @@ from lightning_diloco.names import listed
 
 
 class ManualLoop:
-    """Joins the run, so restore the loop's state first. `on_uneven` tells the user how to keep the replicas level."""
+    """Wraps a `Loop` for Fabric and `OuterLoop`. The constructor joins the run, so restore the loop's state first.
+
+    `on_uneven` is the advice in the warning that replicas have made different numbers of steps.
+    """
 
     def __init__(self, loop: Loop, on_uneven: str) -> None:
-        self.loop, self._on_uneven = loop, on_uneven
+        self.loop = loop
+        self._on_uneven = on_uneven
         try:
             loop.join({})
         except BaseException:
             loop.close()
             raise
         loop.take_results()
-        # Those of the latest round, under the names that a Trainer logs.
+        # The metrics of the latest round, under the names that a Trainer logs.
         self.metrics: dict[str, float] = {}
         self._rounds = RoundMetrics(loop)
 
@@ -34,7 +38,7 @@ class ManualLoop:
             raise RuntimeError(f"`{caller}` was called inside `global_weights()`. Call it outside that block.")
 
     def step(self, count: int = 1) -> bool:
-        """Returns whether the global weights moved."""
+        """Count inner steps, and return whether the global weights moved."""
         self.loop.step(count)
         return self._take_syncs()
 
@@ -52,8 +56,9 @@ class ManualLoop:
         self.loop.transport.close()
 
     def _catch_up(self) -> None:
-        """A replica that has made fewer steps still owes the others their syncs."""
-        loop, before = self.loop, self.loop.steps
+        """Join the other replicas' remaining syncs, if this replica has made fewer steps."""
+        loop = self.loop
+        before = self.loop.steps
         if not loop.finished:
             CatchUp(loop).run()
         if loop.steps > before:

@@ -1,4 +1,4 @@
-"""The few bytes that open every meeting of ranks, so that a mismatch is an error and not a hang."""
+"""The header that ranks exchange whenever they meet, so that a mismatch raises an error and doesn't hang."""
 
 import struct
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from lightning_diloco.patches import do_nothing
 
 SYNC, SAVE, STOP_REQUEST, CATCH_UP = "a sync", "a save", "a request to stop", "a point to catch up"
 _LAYOUT = struct.Struct("<48sqqII??dIqqqddddI?")
-_STILL = Movement()
+_NO_MOVEMENT = Movement()
 
 
 class Flag(IntFlag):
@@ -51,12 +51,12 @@ class Header:
     loss_sum: float = 0.0
     loss_count: int = 0
     optimizer_steps: int = 0
-    # Of the weights, where the ranks compare them.
+    # A fingerprint of the weights, at meetings where the ranks compare them.
     fingerprint: int = 0
     # The size of the message that has the rank's changed buffers.
     buffer_bytes: int = 0
     step_seconds: float = 0.0
-    movement: Movement = _STILL
+    movement: Movement = _NO_MOVEMENT
 
 
 def agreed_flags(headers: list[Header]) -> Flag:
@@ -64,13 +64,17 @@ def agreed_flags(headers: list[Header]) -> Flag:
 
 
 def meet(own: Header, groups: Groups, meanwhile: Callable[[], None] = do_nothing) -> list[Header]:
-    """Every rank's header, once all have come for the same reason. `meanwhile` runs once, while they travel.
+    """Exchange headers until all ranks have come for the same reason, and return every rank's header.
 
-    Two occasions may also come back alone, and the other ranks then wait here for what follows. A request to stop that
-    not all ranks make at this step comes back empty. A rank that comes to catch up gets the others' headers.
+    `meanwhile` is called once, while the headers travel.
+    In two cases a rank returns without agreement, and the other ranks wait here for its next meeting:
+
+    - A rank that requests a stop gets an empty list, unless all ranks request it at this step.
+    - A rank that comes to catch up gets the headers as they are.
     """
     while True:
-        headers, meanwhile = _gather(own, groups, meanwhile), do_nothing
+        headers = _gather(own, groups, meanwhile)
+        meanwhile = do_nothing
         if _agree(headers, groups):
             return headers
         if own.occasion == STOP_REQUEST:
@@ -88,20 +92,23 @@ def _agree(headers: list[Header], groups: Groups) -> bool:
     signatures = {(groups.topology.position(rank).stage, header.signature) for rank, header in enumerate(headers)}
     if len(occasions) > 1 or len(signatures) > groups.topology.stages:
         return False
-    # A replica that has skipped a step reaches a sync or a save some batches later, and the rest some steps earlier.
+    # A replica that has skipped a step reaches a sync or a save at the same step as the others, but some batches later.
+    # It reaches any other occasion after the same number of batches, but at an earlier step.
     by_batch = not occasions & {SYNC, SAVE, STOP_REQUEST} and len({header.batches for header in headers}) == 1
     return occasions == {CATCH_UP} or by_batch or len({header.step for header in headers}) == 1
 
 
 def _can_catch_up(headers: list[Header]) -> bool:
-    """Whether those that came to catch up lag only because they have skipped steps, or have ended."""
+    """Return whether the ranks that came to catch up lag only because they have skipped steps or have ended."""
     waiting = [header for header in headers if header.occasion == CATCH_UP]
-    ahead = min((h for h in headers if h.occasion != CATCH_UP), key=lambda header: header.step)
+    ahead = min((header for header in headers if header.occasion != CATCH_UP), key=lambda header: header.step)
 
     def lags(own: Header) -> bool:
-        own_steps, steps_ahead = (own.step, own.optimizer_steps), (ahead.step, ahead.optimizer_steps)
+        own_steps = (own.step, own.optimizer_steps)
+        steps_ahead = (ahead.step, ahead.optimizer_steps)
         owes_save = own_steps == steps_ahead and own.batches > ahead.batches and bool(own.flags & Flag.SAVE)
-        return owes_save or (own_steps < steps_ahead and (own.batches >= ahead.batches or bool(own.flags & Flag.STOP)))
+        has_skipped_or_ended = own.batches >= ahead.batches or bool(own.flags & Flag.STOP)
+        return owes_save or (own_steps < steps_ahead and has_skipped_or_ended)
 
     return bool(waiting) and all(map(lags, waiting))
 
@@ -127,10 +134,10 @@ def _describe_mismatch(headers: list[Header], groups: Groups) -> str:
     for rank, header in enumerate(headers):
         replica = groups.topology.position(rank).replica
         places.setdefault((replica, header.occasion, header.step, header.batches), []).append(rank)
-    counts_batches = any(header.batches for header in headers)  # only a Trainer does
+    counts_batches = any(header.batches for header in headers)  # only a Trainer counts them
     report = "; ".join(
         f"replica {replica} (ranks {ranks}) reached {occasion} at step {step}"
-        + f", after {batches} batches" * counts_batches
+        + (f", after {batches} batches" if counts_batches else "")
         for (replica, occasion, step, batches), ranks in places.items()
     )
     return (

@@ -35,9 +35,9 @@ def choose_members(
     diverged: Collection[int],
     attending: int,
 ) -> Members:
-    """Choose among the replicas in `movements`, which have finite weights. None stands for a movement not measured.
+    """Choose the members among the replicas in `movements`, all of which have finite weights.
 
-    Raises DivergedError if all of the `attending` replicas have `diverged`.
+    A movement of None was not measured. Raise `DivergedError` if all `attending` replicas are in `diverged`.
     """
     if len(diverged) == attending:
         raise DivergedError(step)

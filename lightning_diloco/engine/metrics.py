@@ -1,4 +1,4 @@
-"""Each round's metrics, and where the time of a run went."""
+"""Computes each round's metrics, and a summary of where the run's time went."""
 
 import math
 import statistics
@@ -11,18 +11,20 @@ from lightning_diloco.algorithm.rule import Ending
 from lightning_diloco.engine.loop import Loop
 from lightning_diloco.engine.transport import SyncReport
 
-# A loss of more than this share of the time is worth advice.
+# The summary gives advice about any cause that wastes more than this share of the time.
 _NOTABLE = 0.1
-# Below this, a sync's bytes fit into a connection's first window and compression saves no time.
+# Below this size, a sync fits into a connection's first window, so compression saves no time.
 _FEW_BYTES = 100_000
 
 
 class RoundMetrics:
     def __init__(self, loop: Loop) -> None:
-        self._loop, self._first_step = loop, loop.steps
+        self._loop = loop
+        self._first_step = loop.steps
         self._syncs: list[SyncReport] = []
-        self._rounds, self._sums = 0, defaultdict[str, float](float)
-        # Each round's mean, by replica.
+        self._rounds = 0
+        self._sums = defaultdict[str, float](float)
+        # For each round: the mean duration of a step, by replica.
         self._step_seconds: list[dict[int, float]] = []
         self.start_clocks()
 
@@ -30,7 +32,7 @@ class RoundMetrics:
         self._run_start = self._round_start = self._clocks()
 
     def add(self, syncs: Sequence[SyncReport]) -> list[dict[str, float]]:
-        """The metrics of the rounds that these syncs end."""
+        """Record these syncs, and return the metrics of the rounds that they end."""
         rounds = []
         for sync, following in zip_longest(syncs, syncs[1:]):
             self._syncs.append(sync)
@@ -38,8 +40,9 @@ class RoundMetrics:
             is_last = following is None or following.step != sync.step
             if not is_last:
                 continue
-            if all(each.ending is Ending.UNDO_MOMENTUM for each in self._syncs):  # they follow a round that has ended
-                self._sums["bytes_sent"] += sum(each.bytes_sent for each in self._syncs)
+            # Syncs that only undo the momentum follow a round that has already ended.
+            if all(report.ending is Ending.UNDO_MOMENTUM for report in self._syncs):
+                self._sums["bytes_sent"] += sum(report.bytes_sent for report in self._syncs)
                 self._syncs = []
             elif self._is_round_whole() or (self._loop.finished and following is None):
                 rounds.append(self._end_round())
@@ -53,7 +56,8 @@ class RoundMetrics:
         )
 
     def _end_round(self) -> dict[str, float]:
-        syncs, self._syncs = self._syncs, []
+        syncs = self._syncs
+        self._syncs = []
         elapsed, blocked = self._since(self._round_start)
         self._round_start = self._clocks()
         metrics = {
@@ -73,11 +77,12 @@ class RoundMetrics:
         return {f"diloco/{name}": float(value) for name, value in metrics.items()}
 
     def _timing(self, syncs: Sequence[SyncReport]) -> dict[str, float]:
-        """A sync that a checkpoint brought along has none."""
+        """Return a round's timing metrics. A sync that was restored from a checkpoint has no timing."""
         timings = [sync.timing for sync in syncs if sync.timing]
         if not timings:
             return {}
-        transfer, steps = sum(timing.transfer for timing in timings), _means(timing.steps for timing in timings)
+        transfer = sum(timing.transfer for timing in timings)
+        steps = _means(timing.steps for timing in timings)
         self._step_seconds.append(steps)
         carried = sum(sync.timing.bytes_carried or sync.bytes_sent for sync in syncs if sync.timing)
         return {
@@ -88,29 +93,32 @@ class RoundMetrics:
         }
 
     def summary(self) -> list[str]:
-        loop, (elapsed, blocked) = self._loop, self._since(self._run_start)
+        loop = self._loop
+        elapsed, blocked = self._since(self._run_start)
         steps = loop.steps - self._first_step
         lines = [
             f"{self._rounds} rounds, {steps} steps, {1 - blocked / elapsed:.0%} of {elapsed:.1f} s spent computing."
         ]
         lines += loop.transport.describe_traffic(steps, self._sums["bytes_sent"])
         # Training is also blocked by waits at validations and saves.
-        on_link = min(blocked - loop.tuning_seconds - self._sums["wait_seconds"], self._sums["transfer_seconds"])
-        return lines + self._on_slow_replica() + self._on_link(on_link / elapsed)
+        link_seconds = min(blocked - loop.tuning_seconds - self._sums["wait_seconds"], self._sums["transfer_seconds"])
+        return lines + self._slow_replica_advice() + self._link_advice(link_seconds / elapsed)
 
-    def _on_slow_replica(self) -> list[str]:
-        """Sites don't wait for a slow one: it only contributes less."""
+    def _slow_replica_advice(self) -> list[str]:
+        """Return advice about a slow replica. Sites get none: a slow site only contributes less, and delays nobody."""
         means = _means(self._step_seconds)
         if not means or self._loop.transport.is_site or min(means.values()) >= (1 - _NOTABLE) * max(means.values()):
             return []
-        slowest, fastest = max(means, key=means.__getitem__), min(means, key=means.__getitem__)
+        slowest = max(means, key=means.__getitem__)
+        fastest = min(means, key=means.__getitem__)
         return [
             f"Replica {slowest} is the slowest, at {1000 * means[slowest]:,.0f} ms a step. Replica {fastest} took "
             f"{1000 * means[fastest]:,.0f} ms, and waited for {1 - means[fastest] / means[slowest]:.0%} of its time. "
-            "Check the slow one's hardware and data loading, or run the replicas as sites with `StoreExchange`."
+            "Check the slow replica's hardware and data loading, or run the replicas as sites with "
+            "`StoreExchange`."
         ]
 
-    def _on_link(self, share: float) -> list[str]:
+    def _link_advice(self, share: float) -> list[str]:
         settings = self._loop.settings
         if share <= _NOTABLE:
             return []

@@ -11,13 +11,17 @@ from torch.optim import Optimizer
 
 from lightning_diloco.comm.tensors import local, parameters_of
 
-# The steps of a trial before and after its weights are replaced. Lookahead, for one, acts at every fifth or sixth.
+# The number of steps in a trial before and after its weights are replaced.
+# There must be enough for Lookahead, for example, which acts only at every fifth or sixth step.
 _STEPS_BEFORE, _STEPS_AFTER = 3, 16
 _REMEDY = "Use an optimizer that steps the model's own weights, such as AdamW"
 
 
 def check_optimizers(optimizers: Sequence[Optimizer], model: nn.Module, former: Iterable[Tensor] = ()) -> None:
-    """`former` are parameters that the model has had. Replacing those is another fault, with its own message."""
+    """Raise if an optimizer keeps weights of its own.
+
+    `former` lists parameters that the model has since replaced. Stepping those is another fault, with its own error.
+    """
     _check_no_master_copies(optimizers, model, former)
     for optimizer in optimizers:
         name = type(optimizer).__name__
@@ -42,7 +46,11 @@ def _check_no_master_copies(optimizers: Sequence[Optimizer], model: nn.Module, f
 
 
 def _remembers_weights(optimizer: Optimizer) -> bool:
-    """Two tiny copies start from different weights, are given the same ones, and must then stay together."""
+    """Test whether the optimizer remembers earlier weights.
+
+    Two tiny copies of it start from different weights, and are later given the same weights.
+    If the copies then move apart, they remember.
+    """
     try:
         with torch.random.fork_rng([]), warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -60,7 +68,7 @@ def _remembers_weights(optimizer: Optimizer) -> bool:
 def _trial(optimizer: Any) -> list[Tensor]:
     parameters = parameters_of(optimizer)
     for group in optimizer.param_groups:
-        # So small that the steps themselves count for nothing, and above the 0 at which a warm-up starts.
+        # The rate is small enough for the steps to be negligible, but not the 0 at which a warm-up starts.
         group["lr"] = torch.full_like(group["lr"], 1e-4) if isinstance(group.get("lr"), Tensor) else 1e-4
 
     def closure() -> Tensor:
@@ -70,8 +78,9 @@ def _trial(optimizer: Any) -> list[Tensor]:
 
     getattr(optimizer, "train", lambda: None)()
     for step in range(_STEPS_BEFORE + _STEPS_AFTER):
-        for parameter in parameters if step == _STEPS_BEFORE else ():
-            parameter.detach().copy_(_pattern(parameter, 3.0))
+        if step == _STEPS_BEFORE:
+            for parameter in parameters:
+                parameter.detach().copy_(_pattern(parameter, 3.0))
         closure()
         optimizer.step(closure)
     return [parameter.detach() for parameter in parameters]
@@ -83,7 +92,10 @@ def _pattern(like: Tensor, start: float) -> Tensor:
 
 
 class _Miniature:
-    """Copies an optimizer and those that it wraps, with every tensor cut down and filled from `start`."""
+    """Copies an optimizer and any optimizers that it wraps.
+
+    Every tensor is cut down to a few values, and floats are filled with a pattern that begins at `start`.
+    """
 
     def __init__(self, start: float) -> None:
         self._start = start
@@ -101,10 +113,11 @@ class _Miniature:
                 small = _pattern(small, self._start)
             return nn.Parameter(small, value.requires_grad) if isinstance(value, nn.Parameter) else small
         if isinstance(value, nn.Module):
-            raise TypeError("it holds the model itself, which a trial must not touch")
+            raise TypeError("the optimizer holds the model itself, which a trial must not touch")
         if isinstance(value, dict):
-            (copy := value.copy()).clear()
-            copy.update({self.of(key): self.of(its) for key, its in value.items()})
+            copy = value.copy()
+            copy.clear()
+            copy.update({self.of(key): self.of(entry) for key, entry in value.items()})
             return copy
         if type(value) in (list, tuple, set):
             return type(value)(map(self.of, value))
@@ -112,9 +125,9 @@ class _Miniature:
             return MethodType(value.__func__, self.of(value.__self__))
         if hasattr(value, "param_groups") and hasattr(value, "step"):
             self._copies[id(value)] = copy = object.__new__(type(value))
-            for name, its in vars(value).items():
+            for name, attribute in vars(value).items():
                 # Hooks, and the `step` that a scheduler or ZeRO-1 has wrapped, lead back to the real optimizer.
                 if name not in ("step", "sharded_step", "owned_range"):
-                    vars(copy)[name] = {} if name.endswith("_hooks") else self.of(its)
+                    vars(copy)[name] = {} if name.endswith("_hooks") else self.of(attribute)
             return copy
         return value

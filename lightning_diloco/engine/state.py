@@ -28,22 +28,24 @@ from lightning_diloco.weights.segment import Bucket, Segment, outer_dtype
 log = logging.getLogger("lightning_diloco")
 
 VERSION = 1
-# Kinds of slices that differ between replicas. The others exist once for the whole run.
+# The kinds of slices that differ between replicas. Every other kind exists once for the whole run.
 PER_REPLICA = ("local", "sent_error")
 _SYNC_FIELDS = (
     *("fragment", "step", "diverged", "loss_sum", "loss_count"),
     *("norm_squared", "drift_squared", "bytes_sent", "has_buffers", "outliers"),
 )
-# Fills `out` from position `start` of a parameter's local part. Returns False if that kind wasn't stored for it.
+# Fills `out` with a kind of state, from position `start` of a parameter's local part.
+# Returns False if that kind wasn't stored for the parameter.
 Reader = Callable[[str, LocalParameter, int, Tensor], bool]
 
 
 def export(loop: Loop, once: bool) -> tuple[dict[str, Any], list[StateSlice]]:
-    """This rank's plain values, and views of its tensors. Collective.
+    """Return this rank's plain values, and views of its tensors. Collective.
 
-    With `once`, each rank gives only its own part of what all replicas hold alike.
+    With `once`, state that all replicas share is exported only once: each rank returns just the part that it owns.
     """
-    weights, in_flight = loop.weights, loop.settle()
+    weights = loop.weights
+    in_flight = loop.settle()
     pending = {planned.fragment for planned, _ in in_flight}
     weights.buffers.notice_changes()
     local_shares, local_buffers = loop.swap.set_aside or ({}, weights.buffers.read_local())
@@ -110,33 +112,38 @@ def _stored_sync(sync: SyncReport) -> dict[str, Any]:
 def restore(
     loop: Loop, values: dict[str, Any], read: Reader, outer_keys: list[str], samples: Sequence[int] = ()
 ) -> list[str]:
-    """Continue from what `export` gave, under any layout. Returns what could not be carried over."""
+    """Restore what `export` returned, under any layout. Return descriptions of what could not be carried over."""
     _keep_options(loop, values)
-    weights, settings, by_name = loop.weights, loop.settings, values["by_name"]
-    parameters, buffers = (
-        NameMatcher(weights.fragment_of),
-        NameMatcher([*weights.fragment_of, *dict(weights.model.named_buffers())]),
-    )
+    weights = loop.weights
+    settings = loop.settings
+    by_name = values["by_name"]
+    parameters = NameMatcher(weights.fragment_of)
+    buffers = NameMatcher([*weights.fragment_of, *dict(weights.model.named_buffers())])
     by_name = {kind: buffers.rename_keys(named) for kind, named in by_name.items()}
     same_replicas = values["replicas"] == loop.transport.replicas
-    schedule, steps = loop.schedule, values["steps"]
-    then, merge = values["settings"], values["settings"]["merge"]
+    schedule = loop.schedule
+    steps = values["steps"]
+    saved_settings = values["settings"]
+    merge = values["settings"]["merge"]
     same_schedule = schedule == Schedule(
-        then["sync_every"], then["fragments"], then["overlap_steps"], RULES[merge].opening
+        saved_settings["sync_every"], saved_settings["fragments"], saved_settings["overlap_steps"], RULES[merge].opening
     )
     keeps_round = same_replicas and (same_schedule or not values["in_flight"])
     keeps_errors = keeps_round and values["settings"]["compression"] == settings.compression
     same_family = values["family"] == weights.rule.family
-    keeps_optimizer = same_family and merge == settings.merge
+    same_merge = merge == settings.merge
+    keeps_optimizer = same_family and same_merge
 
     loop.settle()
     keeps_fragments = keeps_round and len(values["synced_at"]) == schedule.fragments
+    fragment_of = None
+    if keeps_fragments:
+        saved_fragments = parameters.rename_keys(values["fragment_of"])
+        fragment_of = {name: fragment for name, fragment in saved_fragments.items() if name in parameters}
     weights.start_over(
         also=by_name["tracked"],
         unfreeze_groups=by_name["cohorts"],
-        fragment_of={n: f for n, f in parameters.rename_keys(values["fragment_of"]).items() if n in parameters}
-        if keeps_fragments
-        else None,
+        fragment_of=fragment_of,
         trained=[name for name, trained in by_name["tracked"].items() if trained],
     )
 
@@ -152,14 +159,15 @@ def restore(
                 _fill("local", segment, 0, share, read)
             segment.write_share(0, share)
             for bucket in segment.buckets:
-                for kind, position, error in _errors(bucket) if keeps_errors else ():
-                    _fill(kind, segment, position, error, read)
+                if keeps_errors:
+                    for kind, position, error in _errors(bucket):
+                        _fill(kind, segment, position, error, read)
                 if keeps_optimizer:
                     _restore_optimizer(segment, bucket, scalars, read, outer_keys)
         if keeps_optimizer:
             _restore_brakes(weights, read)
 
-    # Reading can fail on one rank alone, so it ends before the first collective.
+    # Reading can fail on a single rank, so finish it before the first collective.
     gather_or_raise(loop.groups.world, read_segments)
     for segment in weights.segments:
         segment.spread()
@@ -167,21 +175,22 @@ def restore(
     stored_buffers = by_name["global_buffers"] | by_name["local_buffers"]
     misfits = {name for name, value in stored_buffers.items() if not weights.buffers.fits(name, value)}
 
-    def own(named: dict[str, Tensor]) -> dict[str, Tensor]:
+    def usable(named: dict[str, Tensor]) -> dict[str, Tensor]:
         return {name: value.clone() for name, value in weights.buffers.known(named).items() if name not in misfits}
 
-    weights.buffers.adopt(own(by_name["global_buffers"] | ({} if keeps_round else by_name["pending_buffers"])))
+    weights.buffers.adopt(usable(by_name["global_buffers"] | ({} if keeps_round else by_name["pending_buffers"])))
     if keeps_round:
         written = by_name["written_buffers"]
-        weights.buffers.override({name: written[name] for name in own({n: v for n, (v, _) in written.items()})})
-        weights.buffers.write_local(own(by_name["local_buffers"]))
+        written_values = {name: value for name, (value, _) in written.items()}
+        weights.buffers.override({name: written[name] for name in usable(written_values)})
+        weights.buffers.write_local(usable(by_name["local_buffers"]))
 
     # Only a staged segment has a place for an update in flight.
     stored = values["in_flight"] if keeps_round and weights.is_staged else []
     in_flight = []
     for number, (apply_at, record) in enumerate(stored, start=schedule.syncs_by(steps) - len(stored)):
         sync = SyncReport(**{name: record[name] for name in _SYNC_FIELDS})
-        result = SyncResult(number + 1, sync.step, [sync.fragment], own(by_name["pending_buffers"]), sync)
+        result = SyncResult(number + 1, sync.step, [sync.fragment], usable(by_name["pending_buffers"]), sync)
         in_flight.append((PlannedSync(number, sync.fragment, sync.step, apply_at), CompletedSync(result)))
     oldest = min(values["synced_at"]) if keeps_round else steps
     loop.continue_from(steps, values["synced_at"] if keeps_fragments else [oldest] * schedule.fragments, in_flight)
@@ -195,18 +204,17 @@ def restore(
     unknown = [name for name in by_name["tracked"] if name not in parameters]
     losses = {
         f"the weights and outer state of {listed(unknown)}, which this model lacks": bool(unknown),
-        f"each replica's own values of the frozen {listed(misfits)}, which are sharded otherwise": bool(misfits),
+        f"each replica's own values of the frozen {listed(misfits)}, which are sharded differently": bool(misfits),
         "the local steps since the last sync": not keeps_round and min(values["synced_at"]) < steps,
         "the compression's error feedback": not keeps_errors and values["settings"]["compression"] in ("int8", "int4"),
         f"the state of the outer optimizer, which was {values['family']}": not same_family,
-        f'the outer momentum, which was built up for `merge="{merge}"` and starts again from zero': merge
-        != settings.merge,
+        f'the outer momentum, which was built up for `merge="{merge}"` and starts again from zero': not same_merge,
     }
     return [what for what, lost in losses.items() if lost]
 
 
 def _keep_options(loop: Loop, values: Mapping[str, Any]) -> None:
-    """A run keeps the rule and the tuned options that it was stored with, unless the user has set others."""
+    """Keep the saved run's rule and tuned options, unless the user has set others."""
     settings = loop.settings.continuing(values["settings"])
     names = () if values["is_tuning"] else settings.to_tune
     loop.take_options(settings.tuned(values["settings"]) if names else settings)
@@ -226,7 +234,9 @@ def adopt_momentum(loop: Loop, steps: int, read: Reader) -> None:
 
 def _restore_optimizer(segment: Segment, bucket: Bucket, scalars: dict, read: Reader, keys: list[str]) -> None:
     start, stop = bucket.owned
-    for key in keys if stop > start else ():
+    if stop <= start:
+        return
+    for key in keys:
         values = segment.weights.new_zeros(stop - start)
         if _fill(f"outer/{key}", segment, start, values, read):
             bucket.state[key] = values
@@ -242,7 +252,7 @@ def _restore_brakes(weights: GlobalWeights, read: Reader) -> None:
 
 
 def _brake_slice(block: Block, state: Tensor) -> StateSlice:
-    """A brake's state is stored as a small tensor of its own, which is the same however the block is sharded."""
+    """Describe a brake's state as a small tensor of its own, which doesn't depend on how the block is sharded."""
     return StateSlice(f"brake/{block.rows.start}", replace(block.source, parameter=nn.Parameter(state)), 0, state)
 
 
@@ -268,7 +278,7 @@ def outer_keys(kinds: list[str]) -> list[str]:
 
 
 def to_dict(loop: Loop) -> dict[str, Any]:
-    """A copy of this rank's state that `torch.load(weights_only=True)` accepts."""
+    """Return a copy of this rank's state that `torch.load(weights_only=True)` accepts."""
     values, slices = export(loop, once=False)
     tensors: dict[tuple[str, str], list[tuple[int, Tensor]]] = {}
     for kind, source, start, part in slices:
@@ -297,7 +307,7 @@ def from_dict(loop: Loop, saved: dict[str, Any]) -> None:
 
 def _check_format(saved: Any) -> None:
     if not isinstance(saved, Mapping) or not {"version", "layout", "values", "tensors"} <= saved.keys():
-        raise ValueError("This is no state of an OuterLoop. Pass what its `state_dict()` returned on this rank.")
+        raise ValueError("This is not an OuterLoop's state. Pass what its `state_dict()` returned on this rank.")
     if saved["version"] > VERSION:
         raise ValueError(f"This state has version {saved['version']}, above {VERSION}. Upgrade lightning-diloco.")
 
@@ -313,8 +323,9 @@ def _check_fits(loop: Loop, saved: dict[str, Any]) -> None:
 
 
 def _layout(loop: Loop) -> dict[str, Any]:
-    """What decides which slices a rank holds."""
-    topology, settings = loop.groups.topology, loop.settings
+    """Return the facts that decide which slices a rank holds."""
+    topology = loop.groups.topology
+    settings = loop.settings
     return {
         "rank": loop.groups.rank,
         "merge": settings.merge,

@@ -16,7 +16,8 @@ log = logging.getLogger("lightning_diloco")
 
 class BlockedTime:
     def __init__(self, device: torch.device, groups: Groups) -> None:
-        self._device, self._groups = device, groups
+        self._device = device
+        self._groups = groups
         self.seconds = 0.0
         # A failed collective leaves the process groups in an unknown state.
         self.failure: RuntimeError | None = None
@@ -34,14 +35,14 @@ class BlockedTime:
                 yield
         except RuntimeError as error:
             self.failure = error
-            if isinstance(error, PeerError):  # now, because a launcher may kill this rank before its traceback
+            if isinstance(error, PeerError):  # log it now, because a launcher may kill this rank before its traceback
                 log.error(error)
             raise
         finally:
             self.seconds += time.perf_counter() - started
 
     def wait_for_device(self) -> None:
-        """NCCL's collectives return at once, so this is also where a rank waits for the others of its replica."""
+        """Wait for the GPU. NCCL's collectives return at once, so this also waits for the replica's other ranks."""
         if self._device.type == "cuda":
             stream = torch.cuda.current_stream(self._device)
             watched(self._groups.rank, "its GPU, which may be waiting for another rank", stream.synchronize)
@@ -50,28 +51,35 @@ class BlockedTime:
 class StepTimer:
     def __init__(self, blocking: BlockedTime) -> None:
         self._blocking = blocking
-        self._began, self._is_plain = self._now(), False
-        # Plain steps follow another at once. The others also hold a start, a validation or a save.
+        self._began = self._now()
+        self._is_plain = False
+        # The durations of steps. A plain step directly follows another step.
+        # An interrupted step also includes the start of training, a validation or a save.
         self._plain: list[float] = []
-        self._others: list[float] = []
+        self._interrupted: list[float] = []
         self._mean = 0.0
 
     def end_steps(self, count: int) -> None:
-        (self._plain if self._is_plain else self._others).extend([(self._now() - self._began) / count] * count)
-        self._began, self._is_plain = self._now(), True
+        durations = self._plain if self._is_plain else self._interrupted
+        durations.extend([(self._now() - self._began) / count] * count)
+        self._began = self._now()
+        self._is_plain = True
 
     def note_interruption(self) -> None:
-        self._began, self._is_plain = self._now(), False
+        self._began = self._now()
+        self._is_plain = False
 
     @property
     def median(self) -> float:
-        """Since the last `take_mean`. Unlike the mean, it leaves out a single slow or quick step."""
-        return statistics.median_low(self._plain or self._others or [0.0])
+        """The median step time since the last `take_mean`. Unlike the mean, it ignores a single slow or quick step."""
+        return statistics.median_low(self._plain or self._interrupted or [0.0])
 
     def take_mean(self) -> float:
-        """Since the last call, or as then if no step has ended."""
-        if steps := self._plain or self._others:
-            self._mean, self._plain, self._others = statistics.fmean(steps), [], []
+        """Return the mean step time since the last call, or the previous mean if no step has ended since."""
+        if steps := self._plain or self._interrupted:
+            self._mean = statistics.fmean(steps)
+            self._plain = []
+            self._interrupted = []
         return self._mean
 
     def _now(self) -> float:

@@ -1,4 +1,4 @@
-"""What the loop asks of whatever joins the replicas."""
+"""The interfaces that the loop uses to reach the other replicas, and the records that pass through them."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ from lightning_diloco.weights.global_weights import GlobalWeights
 
 
 class PreemptedError(Exception):
-    """The replica was asked to leave while it waited. Its state is whole, and can be saved."""
+    """The replica was asked to leave while it waited. Its state is consistent, and can be saved."""
 
     def __init__(self, flags: Flag) -> None:
         super().__init__(flags)
@@ -22,12 +22,12 @@ class PreemptedError(Exception):
 
 
 class Contribution(NamedTuple):
-    """What a rank brings to a sync, besides the fragment's `G - x`, which is read from the weights as it is sent."""
+    """What a rank sends in a sync besides the fragment's `G - x`, which the transport reads from the weights."""
 
     header: Header
     changed_buffers: NamedTensors
     samples: int
-    # A checksum of the rank's first batch, or 0 if its data is known to be its own.
+    # A checksum of the rank's first batch, or 0 if its data is known to differ from the other ranks' data.
     first_batch: int
 
 
@@ -35,17 +35,17 @@ class SyncTiming(NamedTuple):
     """Where the time of a sync went, in seconds."""
 
     transfer: float
-    # For slower replicas.
+    # The wait for slower replicas.
     wait: float
-    # Of an inner step, by replica.
+    # The duration of an inner step, by replica.
     steps: Mapping[int, float]
-    # What `transfer` has carried, where that is more than `SyncReport.bytes_sent`: a site sends and receives in turn.
+    # The bytes moved during `transfer`, if they exceed `SyncReport.bytes_sent`. A site sends and receives in turn.
     bytes_carried: int = 0
 
 
 @dataclass(frozen=True)
 class SyncReport:
-    """The record of one sync. But for its timing, it is the same on every rank."""
+    """The record of one sync. Apart from its timing, it is the same on every rank."""
 
     fragment: int
     step: int
@@ -53,14 +53,14 @@ class SyncReport:
     diverged: tuple[int, ...] = ()
     loss_sum: float = 0.0
     loss_count: int = 0
-    # Of the mean pseudo-gradient, and the mean over replicas of their distance from it, both squared.
+    # The squared norm of the mean pseudo-gradient, and the replicas' mean squared distance from that mean.
     norm_squared: float = 0.0
     drift_squared: float = 0.0
     bytes_sent: float = 0.0
     has_buffers: bool = False
     outliers: tuple[int, ...] = ()
     ending: Ending = Ending.NONE
-    # Where replicas are weighed: the samples accepted from each, and the checksums of their first batches.
+    # Only for sites: the samples accepted from each replica, and the checksums of the replicas' first batches.
     samples: Mapping[int, int] = field(default_factory=dict)
     first_batches: tuple[int, ...] = ()
     timing: SyncTiming | None = None
@@ -68,11 +68,11 @@ class SyncReport:
 
 @dataclass(frozen=True)
 class SyncResult:
-    """Where the run stands: the syncs before `next_sync` are decided, and it has made at least `step` steps."""
+    """Where the run stands: the syncs before `next_sync` are decided, and the run has made at least `step` steps."""
 
     next_sync: int
     step: int
-    # The fragments that become `x = G`. With the last one, the global buffers take these values.
+    # The fragments to set to `G`. If the last fragment is among them, the global buffers take the values in `buffers`.
     fragments: Collection[int] = ()
     buffers: NamedTensors = field(default_factory=dict)
     sync: SyncReport | None = None
@@ -83,11 +83,11 @@ class SyncResult:
 
 
 class PeerProgress(NamedTuple):
-    """What the other replicas' pace asks of this one between syncs."""
+    """What this replica must do between syncs to keep pace with the others."""
 
-    # The step at which they are closing a sync without it, or 0.
+    # The step at which the others are closing a sync without this replica, or 0.
     closing_step: int = 0
-    # Whether to apply the syncs in flight before their time.
+    # Whether to apply the syncs in flight before they are due.
     applies_early: bool = False
     flags: Flag = Flag.NONE
 
@@ -99,7 +99,7 @@ class PendingSync(Protocol):
         """Wait for the sync, and hand the segments their new `G`. Collective over the replica."""
 
     def settle(self) -> SyncResult | None:
-        """Wait until it uses neither the weights nor a process group. Returns what a save must keep of it."""
+        """Wait until the sync uses neither the weights nor a process group. Return what a save must store, if any."""
 
 
 class Transport(Protocol):
@@ -107,20 +107,20 @@ class Transport(Protocol):
 
     replica: int
     replicas: int
-    # True where each replica is a job of its own. Then replicas are weighed by their samples, the step can jump,
-    # and the outer state belongs to the run, so that no replica may replace it.
+    # Whether each replica is a job of its own. If so, replicas are weighted by their samples, and the step can jump.
+    # The outer state then belongs to the run, and no replica may replace it.
     is_site: bool
-    # `join` may replace their rule by the run's.
+    # `join` may replace the rule in these settings with the run's rule.
     settings: Settings
-    # Each transport shares out the work in its own way, so it lays the global weights out.
+    # The transport builds the global weights, because their layout depends on how it divides the work.
     weights: GlobalWeights
     guard: OutlierGuard
 
     def join(self, step: int, settings: Mapping[str, Any]) -> SyncResult:
-        """Enter the run with `step` steps made. `settings` are further ones that all replicas must share."""
+        """Join the run after `step` steps. `settings` holds further settings that all replicas must share."""
 
     def poll(self, step: int, next_sync: int) -> PeerProgress:
-        """Say what the other replicas' pace asks of this one. It is called after every inner step."""
+        """Return what this replica must do to keep pace with the others. Called after every inner step."""
 
     def start(self, planned: PlannedSync, contribution: Contribution) -> PendingSync:
         """Start to send a fragment's `G - x`."""
@@ -139,18 +139,18 @@ class Tuner(Protocol):
     """Chooses the options that the user has left to it. All calls are collective."""
 
     def choose(self, settings: Settings, weights: GlobalWeights, step: int, step_seconds: float) -> Settings:
-        """Measure the link. No sync is due before `step` under the result."""
+        """Measure the link, and return options under which no sync is due before `step`."""
 
     def review(self, step_seconds: float) -> Settings | None:
-        """After each sync of the opening. Gives other options if the steps have turned out unlike the first ones."""
+        """Return new options if the step time differs from the first measurement. Called after each opening sync."""
 
     def build(self, settings: Settings) -> Transport:
-        """An exchange that takes the model's present weights for `G`."""
+        """Build a transport that takes the model's current weights as `G`."""
 
 
 @dataclass(frozen=True)
 class CompletedSync:
-    """A transfer that needs no more waiting."""
+    """A `PendingSync` whose result is already known."""
 
     stored: SyncResult
 

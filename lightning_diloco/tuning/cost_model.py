@@ -1,4 +1,4 @@
-"""Predicts what a link costs, for replicas of equal speed, and chooses the mildest options that hide it."""
+"""Predicts the time lost to a link, and chooses the mildest options that hide it. Assumes equally fast replicas."""
 
 import math
 from collections.abc import Iterator
@@ -15,35 +15,36 @@ from lightning_diloco.algorithm.settings import Settings
 from lightning_diloco.store.bucket.slices import slice_count
 
 GOOD_SHARE = 0.95
-# A prediction must reach this, to leave two points for the noise of the measurements and for Gloo's polling.
+# The predicted compute share must reach this. The two points above `GOOD_SHARE` cover noise and Gloo's polling.
 _SAFE_SHARE = 0.97
-# The part of a link's rate that a choice counts on, or a transfer that just fits its overlap would often be late.
+# A choice assumes only this part of the link's rate. Otherwise a transfer that just fits its overlap is often late.
 _SAFE_RATE = 0.85
-# The overlap that a choice keeps in reserve: replicas reach a sync apart, and a transfer shares the CPU with training.
+# A choice leaves this much of the overlap unused.
+# Replicas reach a sync at different times, and a transfer shares the CPU with training.
 _SPARE_STEPS = 0.75
-# What a sync takes from training, in passes over the weights, without and with compression. These are cautious:
+# The training time that a sync costs, in passes over the weights, without and with compression. These are cautious:
 # on some CPUs the arithmetic alone takes half as many.
 _PASSES, _PASSES_TO_COMPRESS = 11, 20
-# One for the header, one for the two legs, and half for Gloo's handshake.
+# One round trip for the header, one for the way to the owners and back, and half for Gloo's handshake.
 _ROUND_TRIPS = 2.5
-# Through a store: the requests that have to follow each other, and two more for each eight slices.
-_REQUESTS, _REQUESTS_A_SLICE = 15, 2 / 8
-# A link that takes less than this for a sync can't be told from the machine's noise.
+# A sync through a store makes 15 requests one after another, and two more for every eight slices.
+_REQUESTS, _REQUESTS_PER_SLICE = 15, 2 / 8
+# If a sync spends less than this on the link, the cost can't be told from the machine's noise.
 _NEGLIGIBLE_SECONDS = 0.05
-# Longer rounds cost quality unless the run has many of them. A run of unknown length is taken for a short one.
+# Longer rounds cost quality unless the run has many of them. A run of unknown length is assumed to be short.
 _FEWEST_ROUNDS, ASSUMED_STEPS = 20, 1000
 
 
 @dataclass(frozen=True, kw_only=True)
 class CostModel:
-    """`parameters` counts the trainable ones, as fp32 values."""
+    """Predicts the time and memory that syncs take. `parameters` is the number of trainable values, taken as fp32."""
 
     parameters: int
     replicas: int
     step_seconds: float
-    # One pass of a replica over its weights and `G`.
+    # The time of one pass of a replica over its weights and `G`.
     pass_seconds: float = 0.0
-    # A replica's part of the rule's matrix products, for one sync of the whole model.
+    # The time of a replica's part of the rule's matrix products, for one sync of the whole model.
     rule_seconds: float = 0.0
     # The payload that a replica can send, and at the same time receive.
     bytes_a_second: float
@@ -51,7 +52,7 @@ class CostModel:
     through_store: bool = False
     # The length of the whole run, if it is known.
     steps: int | None = None
-    # What a replica can spare for its outer state, `G` included.
+    # The memory that a replica can spare for its outer state, including `G`.
     free_bytes: float = math.inf
 
     @property
@@ -59,7 +60,7 @@ class CostModel:
         return (ASSUMED_STEPS if self.steps is None else self.steps) // _FEWEST_ROUNDS
 
     def memory_bytes(self, settings: Settings) -> float:
-        """Of a replica's outer state."""
+        """Return the size of a replica's outer state."""
         has_feedback = CODECS[settings.compression]().wants_error_feedback
         if self.through_store:  # G, all of the momentum, the staged pseudo-gradient and one error feedback
             return 4 * self.parameters * (3 + has_feedback)
@@ -67,7 +68,7 @@ class CostModel:
         return 4 * self.parameters * ((1 + 1 / self.replicas) * (1 + has_feedback) + bool(settings.overlap_steps))
 
     def fits_in_memory(self, settings: Settings) -> bool:
-        """With one more copy of the model, which a validation or a change of options sets aside."""
+        """Return whether the outer state fits, with a spare copy of the model for validation or a change of options."""
         return self.memory_bytes(settings) + 4 * self.parameters <= self.free_bytes
 
     def payload(self, compression: str | None) -> float:
@@ -75,24 +76,27 @@ class CostModel:
         return self.parameters * codec.size(2 * codec.multiple, torch.float32) / (2 * codec.multiple)
 
     def sent_bytes(self, compression: str | None) -> float:
-        """By each replica, to average the whole model once."""
+        """Return the bytes that each replica sends to average the whole model once."""
         replicas = self.replicas
         return self.payload(compression) * (1 + 1 / replicas if self.through_store else 2 - 2 / replicas)
 
     def link_seconds(self, compression: str | None) -> float:
-        """A site can download only what has been uploaded, so its two directions take turns."""
+        """Return the time to move the bytes of one sync of the whole model.
+
+        A site can download only what has been uploaded, so its upload and download times add up.
+        """
         if not self.through_store:
             return self.sent_bytes(compression) / self.bytes_a_second
         moved = self.sent_bytes(compression) + (2 - 1 / self.replicas) * self.payload(compression)
         slices = slice_count(self.parameters, Settings.outer_bucket_mb, self.replicas)
-        return moved / self.bytes_a_second + slices * _REQUESTS_A_SLICE * self.round_trip_seconds
+        return moved / self.bytes_a_second + slices * _REQUESTS_PER_SLICE * self.round_trip_seconds
 
     @property
     def latency_seconds(self) -> float:
         return self.round_trip_seconds * (_REQUESTS if self.through_store else _ROUND_TRIPS)
 
     def local_seconds(self, compression: str | None) -> float:
-        """Overlap doesn't hide them, because the arithmetic runs on the device that trains."""
+        """Return the time of a sync's arithmetic. Overlap doesn't hide it, because it runs on the training device."""
         return (_PASSES_TO_COMPRESS if compression else _PASSES) * self.pass_seconds
 
     def is_link_negligible(self, compression: str | None) -> bool:
@@ -100,60 +104,71 @@ class CostModel:
         return seconds <= max(self.local_seconds(compression), _NEGLIGIBLE_SECONDS)
 
     def compute_share(self, settings: Settings, spare_steps: float = 0.0) -> float:
-        """After the opening. It plays the schedule through, because fragments may queue for the link."""
-        # The first rounds fill that queue.
-        schedule, fragments, rounds = replace(settings.schedule, opening=()), settings.fragments, 4
+        """Predict the share of the time that is spent computing, after the opening.
+
+        The schedule is simulated, because fragments may queue for the link.
+        """
+        schedule = replace(settings.schedule, opening=())
+        fragments = settings.fragments
+        # Measure this many rounds, but simulate twice as many, because the first rounds only fill the queue.
+        rounds = 4
         seconds = self.link_seconds(settings.compression) / fragments + self.latency_seconds
         starts = [schedule.step_of(sync) for sync in range(2 * rounds * fragments)]
         events = [
-            (step + schedule.overlap_steps * ends, ends, sync) for sync, step in enumerate(starts) for ends in (0, 1)
+            (step + schedule.overlap_steps * is_end, is_end, sync)
+            for sync, step in enumerate(starts)
+            for is_end in (0, 1)
         ]
         arithmetic = self.local_seconds(settings.compression) + self.rule_seconds
-        # A fragment's arithmetic also lies between its departure and its arrival, and so uses up some of the overlap.
+        # A fragment's arithmetic happens between the start and the end of its sync, so it uses up some of the overlap.
         overlap_used = min(
             arithmetic / fragments + spare_steps * self.step_seconds, schedule.overlap_steps * self.step_seconds
         )
         blocked = link_is_free_at = 0.0
         arrivals: dict[int, float] = {}
         blocked_by: dict[int, float] = {}
-        for step, ends, sync in sorted(events):
+        for step, is_end, sync in sorted(events):
             now = step * self.step_seconds + blocked
-            if ends:
+            if is_end:
                 blocked += max(0.0, arrivals[sync] - now)
                 blocked_by[sync] = blocked
             else:
                 link_is_free_at = max(now, link_is_free_at) + seconds
                 arrivals[sync] = link_is_free_at + overlap_used
         computing = rounds * settings.sync_every * self.step_seconds
-        # The last round is left out as well: nothing follows it that could be delayed.
+        # Leave out the last round too, because nothing follows it that could be delayed.
         last = len(starts) - fragments - 1
         lost = blocked_by[last] - blocked_by[last - rounds * fragments]
         return computing / (computing + lost + rounds * arithmetic)
 
     def opening_seconds(self, settings: Settings) -> float:
-        """For how long the syncs of the opening block training."""
+        """Return how long the syncs of the opening block training."""
         steps = [step for step in settings.schedule.opening_steps if self.steps is None or step <= self.steps]
         on_link = self.link_seconds(settings.compression) + settings.fragments * self.latency_seconds
         return len(steps) * (on_link + self.local_seconds(settings.compression) + self.rule_seconds)
 
     def choose(self, settings: Settings, first_step: int = 0) -> Settings:
-        """The mildest values for `settings.to_tune` that are fast enough, or else the fastest that the run allows."""
+        """Choose the mildest values for `settings.to_tune` that are fast enough, or else the fastest allowed ones."""
         plain = settings.tuned({})
         if self.is_link_negligible(plain.compression):
             return plain
         cautious = replace(self, bytes_a_second=_SAFE_RATE * self.bytes_a_second)
-        best, share = plain, partial(cautious.compute_share, spare_steps=_SPARE_STEPS)
+        best = plain
+        share = partial(cautious.compute_share, spare_steps=_SPARE_STEPS)
         for candidate in _candidates(settings, self.longest_round):
             has_room = self.fits_in_memory(candidate) or self.memory_bytes(candidate) <= self.memory_bytes(plain)
             if has_room and candidate.schedule.step_of(0) >= first_step:
                 if share(candidate) >= _SAFE_SHARE:
                     return candidate
-                best = max(best, candidate, key=lambda each: round(share(each), 3))
+                best = max(best, candidate, key=lambda option: round(share(option), 3))
         return best
 
 
 def _candidates(settings: Settings, longest_round: int) -> Iterator[Settings]:
-    """From the least to the most risk for the model's quality. Overlap discards steps, so it stays within a tenth."""
+    """Yield the candidate settings, from the least to the most risk to the model's quality.
+
+    Overlap discards steps, so it is at most a tenth of a round.
+    """
 
     def values(name: str, choices: Any) -> Any:
         return choices if name in settings.to_tune else [getattr(settings, name)]
@@ -164,5 +179,5 @@ def _candidates(settings: Settings, longest_round: int) -> Iterator[Settings]:
         compressions = values("compression", (None, "bf16", "int8", "int4"))
         for overlap, compression, fragments in product(overlaps, compressions, values("fragments", (1, 2, 4))):
             chosen = {"sync_every": sync_every, "overlap_steps": overlap, "compression": compression}
-            with suppress(ValueError):  # they don't go with what the user has set
+            with suppress(ValueError):  # these values conflict with options that the user has set
                 yield settings.tuned(chosen | {"fragments": fragments})

@@ -17,18 +17,19 @@ from lightning_diloco.weights.assignment import Block, blocks_of
 from lightning_diloco.weights.global_weights import GlobalWeights
 
 _FIRST_BYTES, _MOST_BYTES = 2**18, 2 * WINDOW_BYTES
-# Long enough for a rate limiter's burst not to count.
+# A measurement must last this long, so that a rate limiter's initial burst doesn't distort it.
 ENOUGH_SECONDS = 0.4
 
 
 def measure_link(groups: Groups, connections: Connections, sync_bytes: int) -> tuple[float, float]:
-    """A replica's bytes a second and the round trip, for the worst of them. Collective, and the same on all ranks."""
+    """Return the slowest replica's bytes per second and round-trip time. Collective, with one result for all ranks."""
     round_trip = min(_time_transfer(groups, connections, 1) for _ in range(3))
     pairs = groups.topology.ranks_per_replica * len(connections.peers)
-    size, most = _FIRST_BYTES, max(_FIRST_BYTES, min(sync_bytes, _MOST_BYTES * groups.topology.ranks_per_replica))
+    size = _FIRST_BYTES
+    most = max(_FIRST_BYTES, min(sync_bytes, _MOST_BYTES * groups.topology.ranks_per_replica))
     while True:
         seconds = _time_transfer(groups, connections, -(-size // pairs))
-        # What is left of a transfer that was no slower than an empty one is noise.
+        # Subtract the round trip, but keep at least a tenth of the time, because a smaller remainder is only noise.
         seconds = max(seconds - round_trip, seconds / 10)
         if seconds >= ENOUGH_SECONDS or size == most:
             return size / seconds, round_trip
@@ -36,26 +37,27 @@ def measure_link(groups: Groups, connections: Connections, sync_bytes: int) -> t
 
 
 def _time_transfer(groups: Groups, connections: Connections, size: int) -> float:
-    """Every rank sends `size` bytes to each peer. Gloo spends one round trip on that besides the bytes."""
+    """Time how long it takes every rank to send `size` bytes to each peer. With Gloo, that includes one round trip."""
     sent = torch.zeros(size, dtype=torch.uint8, device=connections.device)
-    rooms = {peer: torch.zeros_like(sent) for peer in connections.peers}
+    buffers = {peer: torch.zeros_like(sent) for peer in connections.peers}
     largest(groups, 0.0)  # all start together
     started = time.perf_counter()
-    connections.send_receive(dict.fromkeys(rooms, sent), rooms, tag=0).wait()
-    for room in rooms.values():
-        room[-1].item()  # NCCL's wait returns before the bytes have come
+    connections.send_receive(dict.fromkeys(buffers, sent), buffers, tag=0).wait()
+    for buffer in buffers.values():
+        buffer[-1].item()  # NCCL's wait returns before the bytes have come
     return largest(groups, time.perf_counter() - started)
 
 
 def largest(groups: Groups, value: float) -> float:
-    """Over all ranks."""
+    """Return the largest `value` of all ranks. Collective."""
     own = torch.tensor([value], dtype=torch.float64, device="cpu")
-    groups.headers.all_gather(everyones := own.new_empty(groups.headers.size), own).wait()
-    return everyones.max().item()
+    gathered = own.new_empty(groups.headers.size)
+    groups.headers.all_gather(gathered, own).wait()
+    return gathered.max().item()
 
 
 class MachineLimits(NamedTuple):
-    """The figures of the worst replica. They are the same on all ranks, and named as in `CostModel`."""
+    """The worst figures among the replicas. They are the same on all ranks, and named as in `CostModel`."""
 
     parameters: int
     step_seconds: float
@@ -65,7 +67,7 @@ class MachineLimits(NamedTuple):
 
 
 def measure_machines(weights: GlobalWeights, groups: Groups, replicas: int, step_seconds: float) -> MachineLimits:
-    """Collective."""
+    """Measure every rank's speed and free memory, and return the worst figures. Collective."""
     device = next((segment.weights.device for segment in weights.segments), weights.device)
     tracked = weights.tracked
     blocks = blocks_of([item for item in weights.parameters if item.name in tracked], weights.rule)
@@ -76,25 +78,28 @@ def measure_machines(weights: GlobalWeights, groups: Groups, replicas: int, step
         rule_seconds=_rule_seconds(weights, blocks) / replicas,
         free_bytes=free_bytes(device) - max(map(_merge_bytes, blocks), default=0),
     )
-    ranks, places = zip(*groups.headers.gather_objects((own, (socket.gethostname(), str(device)))), strict=True)
-    size, sharers = groups.topology.ranks_per_replica, Counter(places)
+    ranks, devices = zip(*groups.headers.gather_objects((own, (socket.gethostname(), str(device)))), strict=True)
+    size = groups.topology.ranks_per_replica
+    ranks_per_device = Counter(devices)
     # One replica may have unfrozen more than another so far.
     parameters = max(
         sum(rank.parameters for rank in ranks[first : first + size]) for first in range(0, len(ranks), size)
     )
-    free = min(rank.free_bytes / sharers[place] for rank, place in zip(ranks, places, strict=True))
+    free = min(
+        rank.free_bytes / ranks_per_device[host_device] for rank, host_device in zip(ranks, devices, strict=True)
+    )
     return MachineLimits(
         parameters=max(1, parameters),
         step_seconds=max(1e-6, *(rank.step_seconds for rank in ranks)),
         pass_seconds=max(rank.pass_seconds for rank in ranks),
         rule_seconds=max(rank.rule_seconds for rank in ranks),
-        # `G` has its memory already.
+        # Add the memory of `G`, which is already allocated.
         free_bytes=size * free + 4 * parameters,
     )
 
 
 def free_bytes(device: torch.device) -> float:
-    """On a GPU, what was left at the peak of the steps so far."""
+    """Return the device's free memory. On a GPU, that is what was free at the peak of the steps so far."""
     if device.type != "cuda":
         return psutil.virtual_memory().available
     unreserved, _ = torch.cuda.mem_get_info(device)
@@ -102,12 +107,12 @@ def free_bytes(device: torch.device) -> float:
 
 
 def _merge_bytes(block: Block) -> int:
-    """The memory for a block's mean, its flattened copy, and four matrices of the size of its Gram matrix."""
+    """Return the memory for a block's mean, its flattened copy, and four matrices of its Gram matrix's size."""
     return 4 * (2 * block.size + 4 * min(len(block.rows), block.columns) ** 2)
 
 
 def _rule_seconds(weights: GlobalWeights, blocks: list[Block]) -> float:
-    """The time to merge this rank's share of all matrices, scaled up from that of the costliest one."""
+    """Estimate the time to merge this rank's share of all matrices, by timing the costliest matrix."""
 
     def cost(block: Block) -> int:
         return multiplications(len(block.rows), block.columns)
@@ -125,7 +130,7 @@ def _rule_seconds(weights: GlobalWeights, blocks: list[Block]) -> float:
 
 
 def _time(action: Callable[[], object]) -> float:
-    """The seconds of the faster of two calls, since the first may have to warm up."""
+    """Return the seconds of the faster of two calls, since the first may have to warm up."""
     seconds = []
     for _ in range(2):
         started = time.perf_counter()

@@ -1,4 +1,4 @@
-"""A site's measurements of its store, and the options on which the sites of a run settle."""
+"""Measures a site's store, and lets the sites of a run agree on their options."""
 
 import os
 import time
@@ -21,7 +21,7 @@ _FIRST_BYTES, _MOST_BYTES = 2**18, 2**26
 
 @dataclass
 class _Choice(Record):
-    """The options that the first site to tune has chosen."""
+    """The options chosen by the first site that tuned."""
 
     options: dict[str, Any]
 
@@ -32,7 +32,11 @@ class SiteTuning:
         self._probe = f"tuning-{store.replica}.probe"
 
     def chosen(self) -> dict[str, Any] | None:
-        """A run's own options come first: it may have begun without tuning, or been restarted with others since."""
+        """Return the options that the sites must follow, or None if none are chosen yet.
+
+        A run's own options take precedence over `tuning.json`. The run may have begun without tuning, or have been
+        restarted with other options.
+        """
         place = self._folder.root, self._folder.storage_options
         if is_run(*place):
             options = read_settings(*place)
@@ -43,7 +47,7 @@ class SiteTuning:
         return {name: options[name] for name in TUNABLE}
 
     def propose(self, options: dict[str, Any]) -> dict[str, Any]:
-        """The first site's proposal stands."""
+        """Propose options, and return those that apply. The first proposal of any site wins."""
         if chosen := self.chosen():
             return chosen
         self._folder.create(CHOICE, _Choice(options).dump())
@@ -58,15 +62,17 @@ class SiteTuning:
             raise ValueError(f"{url} is damaged. Remove it, and the sites will choose their options again.") from None
 
     def measure(self, payload_bytes: int) -> tuple[float, float]:
-        """The bytes a second of an upload and a download in turn, and the seconds of a small request."""
-        folder, name = self._folder, self._probe
+        """Return the bytes per second of an upload followed by a download, and the seconds of a small request."""
+        folder = self._folder
+        name = self._probe
 
         def both_ways(size: int) -> float:
-            data = os.urandom(size)  # which nothing on the way can compress
+            data = os.urandom(size)  # random, so that nothing on the way can compress it
             return _seconds(lambda: folder.write(name, data)) + _seconds(lambda: folder.read(name, 0, size))
 
         request = min(both_ways(1) for _ in range(3)) / 2
-        size, most = _FIRST_BYTES, max(_FIRST_BYTES, min(payload_bytes, _MOST_BYTES))
+        size = _FIRST_BYTES
+        most = max(_FIRST_BYTES, min(payload_bytes, _MOST_BYTES))
         while (seconds := both_ways(size)) - 2 * request < 2 * ENOUGH_SECONDS and size < most:
             size = min(most, 4 * size)
         folder.remove(name)

@@ -18,7 +18,7 @@ from lightning_diloco.weights.global_weights import GlobalWeights
 T = TypeVar("T")
 log = logging.getLogger("lightning_diloco")
 # A choice is made again if the steps turn out this many times slower or faster than it assumed.
-_UNLIKE_STEPS = 1.5
+_RETUNE_FACTOR = 1.5
 
 
 class MeasuringTuner:
@@ -29,8 +29,11 @@ class MeasuringTuner:
         build: Callable[[Settings], Transport],
         steps_left: Callable[[], int | None],
     ) -> None:
-        self._groups, self._store, self._build, self._steps_left = groups, store, build, steps_left
-        # What `review` goes by: the options as the user left them, the measurements, and the choice made from them.
+        self._groups = groups
+        self._store = store
+        self._build = build
+        self._steps_left = steps_left
+        # The inputs of `review`: the options as the user left them, the measurements, and the choice made from them.
         self._basis: tuple[Settings, CostModel, Settings] | None = None
         self._last_step_seconds = 0.0
 
@@ -38,7 +41,7 @@ class MeasuringTuner:
         return self._build(settings)
 
     def at_start(self, settings: Settings) -> Settings:
-        """With nothing left to tune, where a replica is alone or another site has chosen already."""
+        """Return the settings to start with. Nothing is left to tune if a replica is alone or a site has chosen."""
         if not settings.to_tune:
             return settings
         if self._store is None:
@@ -49,17 +52,19 @@ class MeasuringTuner:
     def choose(self, settings: Settings, weights: GlobalWeights, step: int, step_seconds: float) -> Settings:
         model = self._measure(settings, weights, step, step_seconds)
         own = model.choose(settings, first_step=step)
-        self._tell(
+        self._log(
             f"a step takes {1000 * model.step_seconds:,.0f} ms, and the link carries "
             f"{8e-6 * model.bytes_a_second:,.1f} "
             f"Mbit/s with a round trip of {1000 * model.round_trip_seconds:,.1f} ms. The rule's matrix products take "
             f"{model.rule_seconds:,.2f} s a round."
         )
         if self._store is None:
-            self._basis, self._last_step_seconds = (settings, model, own), model.step_seconds
-        else:  # live sites can't change their options, so theirs are never reviewed
+            self._basis = (settings, model, own)
+            self._last_step_seconds = model.step_seconds
+        else:  # running sites can't change their options, so `review` does nothing for them
             site = SiteTuning(self._store, self._groups.timeout)
-            if (chosen := self._on_first_rank(lambda: site.propose(_tunable(own)))) != _tunable(own):
+            chosen = self._on_first_rank(lambda: site.propose(_tunable(own)))
+            if chosen != _tunable(own):
                 return self._follow(settings, chosen)
         self._announce(model, own)
         return own
@@ -68,19 +73,17 @@ class MeasuringTuner:
         if self._basis is None:
             return None
         settings, model, chosen = self._basis
-        # Two stretches in a row must depart from the assumption, so that one hiccup changes nothing.
+        # Take the median, so that two measurements in a row must differ from the assumption, and not just one.
         seconds = statistics.median([model.step_seconds, self._last_step_seconds, step_seconds])
         self._last_step_seconds = step_seconds
-        if 1 / _UNLIKE_STEPS < seconds / model.step_seconds < _UNLIKE_STEPS:
+        if 1 / _RETUNE_FACTOR < seconds / model.step_seconds < _RETUNE_FACTOR:
             return None
         model = replace(model, step_seconds=max(seconds, 1e-6))
         revised = model.choose(settings)
         self._basis = settings, model, revised
         if revised == chosen:
             return None
-        self._tell(
-            f"a step now takes {1000 * seconds:,.0f} ms, unlike the first ones, so the options are chosen again."
-        )
+        self._log(f"a step now takes {1000 * seconds:,.0f} ms, unlike the first ones, so the options are chosen again.")
         self._announce(model, revised)
         return revised
 
@@ -88,15 +91,16 @@ class MeasuringTuner:
         share = model.compute_share(chosen)
         when = " after the opening" if chosen.schedule.opening else ""
         options = as_arguments(_tunable(chosen))
-        self._tell(f"tuning expects to compute {share:.0%} of the time{when}. To repeat: {options}.")
+        self._log(f"tuning expects to compute {share:.0%} of the time{when}. To repeat: {options}.")
         if share < GOOD_SHARE and not model.is_link_negligible(chosen.compression):
-            self._tell(
+            self._log(
                 "no choice that suits the run's length and the free memory hides this link. Lengthen the steps with "
                 "gradient accumulation, or set a higher `sync_every` and compare the validation loss."
             )
 
     def _measure(self, settings: Settings, weights: GlobalWeights, step: int, step_seconds: float) -> CostModel:
-        groups, store = self._groups, self._store
+        groups = self._groups
+        store = self._store
         replicas = store.replicas if store else groups.topology.replicas
         limits = measure_machines(weights, groups, replicas, step_seconds)
         size = 4 * limits.parameters
@@ -105,7 +109,7 @@ class MeasuringTuner:
         else:
             rate, round_trip = self._on_first_rank(lambda: SiteTuning(store, groups.timeout).measure(size))
         steps_left = self._steps_left()
-        # The ranks' loaders may differ in length, and all must choose alike.
+        # Take the largest count, because the ranks' loaders may differ in length and all must make the same choice.
         steps = int(largest(groups, 0 if steps_left is None else step + steps_left))
         return CostModel(
             **limits._asdict(),
@@ -118,15 +122,15 @@ class MeasuringTuner:
 
     def _follow(self, settings: Settings, chosen: dict[str, Any]) -> Settings:
         settings = settings.tuned(chosen)
-        self._tell(f"this site follows the run's options: {as_arguments(_tunable(settings))}.")
+        self._log(f"this site follows the run's options: {as_arguments(_tunable(settings))}.")
         return settings
 
     def _on_first_rank(self, action: Callable[[], T]) -> T:
         return cast(T, gather_or_raise(self._groups.world, action if self._groups.rank == 0 else lambda: None)[0])
 
-    def _tell(self, message: str) -> None:
+    def _log(self, message: str) -> None:
         if self._groups.rank == 0:
-            log.warning(f"DiLoCo: {message}")  # the lowest level that shows without any set-up
+            log.warning(f"DiLoCo: {message}")  # the lowest level that shows without configuring logging
 
 
 def _tunable(settings: Settings) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Deals matrices to the ranks that merge them."""
+"""Assigns matrices to the ranks that merge them."""
 
 import math
 from collections.abc import Sequence
@@ -36,16 +36,17 @@ class Block(NamedTuple):
     @property
     def local_range(self) -> range:
         """Where the block lies in this rank's flat shard of the parameter."""
-        shard, first_row = local_reals(self.source.parameter), Shard.of(self.source.parameter).offset[0]
+        shard = local_reals(self.source.parameter)
+        first_row = Shard.of(self.source.parameter).offset[0]
         start, stop = (min(max(row - first_row, 0), len(shard)) for row in (self.rows.start, self.rows.stop))
         row_size = math.prod(shard.shape[1:])
         return range(start * row_size, stop * row_size)
 
 
 class Assignment(NamedTuple):
-    """Where some blocks are merged: in replica `owner`, on their `holder`, as the `turn`-th lot there."""
+    """Where a group of blocks is merged: in replica `owner`, on holder `holder`, as that rank's group number `turn`."""
 
-    # The first name among all that were dealt together, which is the same on every rank that has them.
+    # Identifies the blocks that were assigned together, by their first name. It is the same on all ranks with them.
     kind: str
     turn: int
     owner: int
@@ -59,28 +60,29 @@ def blocks_of(parameters: Sequence[LocalParameter], rule: Rule) -> list[Block]:
 def assign_blocks(
     blocks: Sequence[Block], owners: int, holders: int, bucket_mb: float, first: int
 ) -> dict[Assignment, list[Block]]:
-    """The largest goes first to the lightest rank, from the `first` on. Small ones travel together.
+    """Assign the blocks, largest first, to the least loaded rank, and group small blocks to travel together.
 
-    It goes by the unsharded sizes, so that ranks with different shards of the matrices deal alike.
+    The search for that rank starts at number `first`.
+    Loads count unsharded sizes, so that ranks with different shards of the matrices reach the same result.
     """
-    places = list(product(range(owners), range(holders)))
-    places = places[first % len(places) :] + places[: first % len(places)]
+    ranks = list(product(range(owners), range(holders)))
+    ranks = ranks[first % len(ranks) :] + ranks[: first % len(ranks)]
     # Ties go to the lightest holder, because a holder keeps `G` for all owners.
-    loads, holder_loads = dict.fromkeys(places, 0), [0] * holders
-    block_groups: dict[tuple[int, int], list[list[Block]]] = {place: [] for place in places}
+    loads = dict.fromkeys(ranks, 0)
+    holder_loads = [0] * holders
+    block_groups: dict[tuple[int, int], list[list[Block]]] = {rank: [] for rank in ranks}
     for block in sorted(blocks, key=lambda block: (-block.size, block.key)):
-        place = min(places, key=lambda place: (loads[place], holder_loads[place[1]]))
-        loads[place] += block.size
-        holder_loads[place[1]] += block.size
-        own = block_groups[place]
-        if not own or 4 * (block.size + sum(other.size for other in own[-1])) > bucket_mb * MB / owners:
-            own.append([])
-        own[-1].append(block)
+        rank = min(ranks, key=lambda rank: (loads[rank], holder_loads[rank[1]]))
+        loads[rank] += block.size
+        holder_loads[rank[1]] += block.size
+        rank_groups = block_groups[rank]
+        if not rank_groups or 4 * (block.size + sum(other.size for other in rank_groups[-1])) > bucket_mb * MB / owners:
+            rank_groups.append([])
+        rank_groups[-1].append(block)
     kind = min((block.source.name for block in blocks), default="")
-    return dict(
-        sorted(
-            (Assignment(kind, turn, *place), block_group)
-            for place in places
-            for turn, block_group in enumerate(block_groups[place])
-        )
-    )
+    assigned = [
+        (Assignment(kind, turn, *rank), block_group)
+        for rank in ranks
+        for turn, block_group in enumerate(block_groups[rank])
+    ]
+    return dict(sorted(assigned))

@@ -18,25 +18,30 @@ NamedTensors = dict[str, Tensor]
 
 
 class Buffers:
-    """A frozen parameter counts as one of them from its first change until it is trained."""
+    """Keeps the global values of a model's buffers.
+
+    A frozen parameter counts as a buffer from its first change until it is trained.
+    """
 
     def __init__(self, model: nn.Module, data: Context) -> None:
-        self._model, self._data = model, data
+        self._model = model
+        self._data = data
         self._transient = dict(model.named_buffers()).keys() - persistent_buffers(model).keys()
         self._frozen: NamedTensors = {}
         self.moving: set[str] = set()
         self._watch = FrozenWatch({})
         self.kept = self.read_local()
-        # Values that a hook wrote over the global ones, and whether a sync has taken them along yet.
+        # By name: a value that a hook wrote over the global one, and whether a sync has included it yet.
         self.overrides: dict[str, tuple[Tensor, bool]] = {}
 
     def watch(self, frozen: Mapping[str, Tensor]) -> None:
-        """Take these parameters' present values for the global ones, as far as they have none yet."""
-        self._frozen, self._watch = dict(frozen), FrozenWatch(frozen)
+        """Watch these frozen parameters for changes. Their current values count as global, where none are kept yet."""
+        self._frozen = dict(frozen)
+        self._watch = FrozenWatch(frozen)
         self.moving &= frozen.keys()
 
     def release(self, names: Collection[str]) -> NamedTensors:
-        """For parameters that are about to be trained. Returns the global values of those that have any."""
+        """Stop watching parameters that are about to be trained, and return any global values kept for them."""
         for name in names:
             self._frozen.pop(name, None)
             self._watch.forget(name)
@@ -53,14 +58,14 @@ class Buffers:
             self._watch.forget(name)
 
     def _live(self) -> NamedTensors:
-        # Looked up each time, because modules often replace a buffer instead of writing into it.
+        # Look the buffers up each time, because modules often replace a buffer instead of writing into it.
         return dict(self._model.named_buffers()) | {name: self._frozen[name] for name in sorted(self.moving)}
 
     def is_frozen(self, name: str) -> bool:
         return name in self._frozen
 
     def known(self, named: Mapping[str, Tensor]) -> NamedTensors:
-        """Those that this model has a place for."""
+        """Return the entries of `named` that are frozen parameters of this model, or that it can hold as buffers."""
         modules = dict(self._model.named_modules())
 
         def has_place(name: str) -> bool:
@@ -71,7 +76,7 @@ class Buffers:
         return {name: value for name, value in named.items() if name in self._frozen or has_place(name)}
 
     def fits(self, name: str, value: Tensor) -> bool:
-        """False for a frozen parameter's shard of another layout."""
+        """Return False if `value` is a frozen parameter's shard from another layout."""
         return name not in self._frozen or local(self._frozen[name]).shape == value.shape
 
     def read_local(self) -> NamedTensors:
@@ -107,30 +112,35 @@ class Buffers:
         return changed
 
     def prepare_sync(self) -> NamedTensors:
-        """The local values that differ from the global ones. Masks and tables thus never travel."""
+        """Return the local values that differ from the global ones, so constant masks and tables are never sent."""
         self.notice_changes()
         self.overrides = {name: (value, True) for name, (value, _) in self.overrides.items()}
         return self.differing_from(self.kept)
 
     def written(self) -> NamedTensors:
-        """While the global values are swapped in: the persistent ones that have been written over."""
+        """Return the persistent buffers that were overwritten. Call this while the global values are swapped in."""
         shown = self.global_values
         changed = self.differing_from(shown).items()
-        return {n: v for n, v in changed if n not in self._transient and (n in shown or n not in self._frozen)}
+        return {
+            name: value
+            for name, value in changed
+            if name not in self._transient and (name in shown or name not in self._frozen)
+        }
 
     def override(self, overrides: Mapping[str, tuple[Tensor, bool]]) -> None:
         self.overrides |= overrides
 
     def are_sound(self, changed: NamedTensors) -> bool:
-        """False if one that was finite no longer is."""
+        """Return False if a buffer that used to be finite no longer is."""
         suspects = [name for name, value in changed.items() if not value.isfinite().all()]
         return not any(math.isfinite(self._peak(name)) for name in suspects)
 
     def largest_change(self, changed: NamedTensors) -> float:
-        """Among those that are averaged, in units of one plus the tensor's largest global value."""
+        """Return the largest change to an averaged buffer, in units of one plus its largest global magnitude."""
         sizes = [0.0]
         for name, new in changed.items():
-            old, peak = self.kept.get(name), self._peak(name)
+            old = self.kept.get(name)
+            peak = self._peak(name)
             if name not in self._transient and new.is_floating_point() and new.numel() and math.isfinite(peak):
                 if old is not None and old.shape == new.shape:
                     size = (new.double() - old).abs().max()
@@ -146,15 +156,18 @@ class Buffers:
         return kept.abs().max().item() if kept.numel() and (kept.is_floating_point() or kept.is_complex()) else 0.0
 
     def sharded_over_data(self) -> set[str]:
-        """Each data rank merges these for itself. The first merges the rest for all."""
+        """Return the names of the tensors that are sharded over the data ranks.
+
+        Each data rank merges these tensors for itself. The first data rank merges all other buffers for everyone.
+        """
         tensors = dict(self._model.named_buffers()) | self._frozen
         return {name for name, tensor in tensors.items() if "data_parallel" in sharded_dimensions(tensor)}
 
     def spread(self, merged: NamedTensors) -> NamedTensors:
-        """Collective over the data ranks."""
-        own = self.sharded_over_data()
-        common = self._data.broadcast_object({name: value for name, value in merged.items() if name not in own})
-        return common | {name: value for name, value in merged.items() if name in own}
+        """Broadcast the first data rank's merged buffers, except for sharded ones. Collective over the data ranks."""
+        sharded = self.sharded_over_data()
+        common = self._data.broadcast_object({name: value for name, value in merged.items() if name not in sharded})
+        return common | {name: value for name, value in merged.items() if name in sharded}
 
     def merge(self, changes: Sequence[NamedTensors]) -> NamedTensors:
         weighted = [(values, 1) for values in with_unchanged(changes, self.kept)]
@@ -162,7 +175,9 @@ class Buffers:
 
     def adopt(self, merged: NamedTensors) -> None:
         self.kept.update(self.known(merged))
-        self.overrides = {name: its for name, its in self.overrides.items() if not its[1]}
+        self.overrides = {
+            name: (value, is_synced) for name, (value, is_synced) in self.overrides.items() if not is_synced
+        }
         self.write_local(self.global_values)
 
 
@@ -172,10 +187,10 @@ def merge(
     global_values: NamedTensors,
     is_persistent: Callable[[str], bool],
 ) -> NamedTensors:
-    """Merge the members' changed buffers, each given with its member's weight. They are read one at a time.
+    """Merge the members' changed buffers. `changes` yields each member's buffers and weight, one member at a time.
 
-    Persistent floats of one shape are averaged, and a member that gives none counts with the global value.
-    Any other buffer is taken from the first member that gives it.
+    Persistent floats of equal shape are averaged. A member that hasn't changed such a buffer adds its global value.
+    Any other buffer is taken from the first member that has a value for it.
     """
     merged: NamedTensors = {}
     # The weighted sum and the weight so far, for the buffers that are being averaged.
@@ -187,19 +202,24 @@ def merge(
                 if is_persistent(name) and (value.is_floating_point() or value.is_complex()):
                     sums[name] = 0, 0
             if name in sums and value.shape == merged[name].shape:
-                sums[name] = sums[name][0] + _widened(value) * weight, sums[name][1] + weight
+                sum_so_far, weight_so_far = sums[name]
+                sums[name] = sum_so_far + _widened(value) * weight, weight_so_far + weight
             else:
                 sums.pop(name, None)
     for name, (total, weight) in sums.items():
         unchanged = global_values.get(name)
         if weight < total_weight and unchanged is not None and unchanged.shape == merged[name].shape:
-            total, weight = total + _widened(unchanged) * (total_weight - weight), total_weight
+            total = total + _widened(unchanged) * (total_weight - weight)
+            weight = total_weight
         merged[name] = torch.div(total, weight).to(merged[name].dtype)
     return merged
 
 
 def with_unchanged(changes: Sequence[NamedTensors], global_values: NamedTensors) -> list[NamedTensors]:
-    """Give every member a value for each buffer that any has changed. Then the first member's integers always stand."""
+    """Give every member a value for each buffer that any member has changed.
+
+    As a result, `merge` always takes integer buffers from the first member.
+    """
     first_changes = {name: value for changed in reversed(changes) for name, value in changed.items()}
     defaults = {name: global_values.get(name, value) for name, value in first_changes.items()}
     return [defaults | changed for changed in changes]

@@ -27,7 +27,8 @@ class OptimizedParameters:
     def __call__(self, parameter: Tensor) -> bool:
         groups = [group["params"] for optimizer in self._optimizers for group in optimizer.param_groups]
         if (count := sum(map(len, groups))) != self._count:
-            self._count, self._ids = count, self._ids | {id(each) for group in groups for each in group}
+            self._count = count
+            self._ids = self._ids | {id(tensor) for group in groups for tensor in group}
         return id(parameter) in self._ids
 
 
@@ -35,7 +36,7 @@ class FrozenWatch:
     def __init__(self, parameters: Mapping[str, Tensor]) -> None:
         self._parameters = dict(parameters)
         self._fingerprints = dict(zip(parameters, fingerprints(list(parameters.values())), strict=True))
-        # The largest magnitude in each, by which a first change can be judged.
+        # The largest magnitude in each parameter, which the size of its first change is compared with.
         self.peaks = {name: _peak(parameter) for name, parameter in parameters.items()}
 
     def forget(self, name: str) -> None:
@@ -43,4 +44,5 @@ class FrozenWatch:
 
     def changed(self) -> list[str]:
         now = fingerprints(list(self._parameters.values()))
-        return [name for name, its in zip(self._parameters, now, strict=True) if its != self._fingerprints[name]]
+        pairs = zip(self._parameters, now, strict=True)
+        return [name for name, fingerprint in pairs if fingerprint != self._fingerprints[name]]

@@ -23,7 +23,7 @@ from lightning_diloco.weights.segment import Ownership, Segment, outer_dtype
 
 
 class GlobalWeights:
-    """`G` for every parameter that has been trainable, and the global buffers. Frozen parameters cost nothing."""
+    """Holds the global buffers, and `G` for every parameter that has been trainable. Frozen parameters need no `G`."""
 
     def __init__(
         self,
@@ -34,12 +34,18 @@ class GlobalWeights:
         ownership: Ownership,
         is_staged: bool = False,
     ) -> None:
-        self.model, self.parameters, self.is_staged = model, list(parameters), is_staged
+        self.model = model
+        self.parameters = list(parameters)
+        self.is_staged = is_staged
         self.device = next(model.parameters(), torch.empty(0)).device
-        self._settings, self.schedule, self._ownership = settings, settings.schedule, ownership
-        self.codec, self.rule = CODECS[settings.compression](), settings.rule
-        self.buffers, self._workspace = Buffers(model, groups.data), Workspace()
-        # Planned on the unsplit model, so that a replica's layout doesn't change the result.
+        self._settings = settings
+        self.schedule = settings.schedule
+        self._ownership = ownership
+        self.codec = CODECS[settings.compression]()
+        self.rule = settings.rule
+        self.buffers = Buffers(model, groups.data)
+        self._workspace = Workspace()
+        # Fragments are planned on the unsplit model, so that a replica's layout doesn't change the result.
         sizes: dict[bool, dict[str, int]] = {True: {}, False: {}}
         own = [
             (p.name, p.parameter.requires_grad, p.parameter.numel() * p.parameter.element_size()) for p in parameters
@@ -65,11 +71,12 @@ class GlobalWeights:
         self.fragment_of |= fragment_of or {}
         self.fragments: list[list[Segment]] = [[] for _ in range(self.schedule.fragments)]
         self._untracked = list(self.parameters)
-        # The state of the brakes of `own_blocks`, once they have one.
+        # The brake state of each of `own_blocks`, from its first merge on.
         self.brakes: dict[BlockKey, Tensor] = {}
-        # Names that were trainable at some step since their fragment last left.
+        # The parameters that have been trainable at some step since their fragment was last sent.
         self.trained = set(trained)
-        # Parameters that were unfrozen together share segments. A resume must form the same ones, to round alike.
+        # Parameters that were unfrozen together share segments.
+        # A resumed run must form the same segments, so that it rounds in the same way.
         self.unfreeze_groups: dict[str, int] = {}
         wanted = [item for item in self.parameters if self._is_trainable(item) or item.name in also]
         group_of = {item.name: (unfreeze_groups or {}).get(item.name, 0) for item in wanted}
@@ -79,22 +86,28 @@ class GlobalWeights:
         self.unconfirmed: set[Segment] = set()
         self.watch_frozen()
 
-    def take_over(self, earlier: "GlobalWeights") -> None:
-        """With no sync in flight, and while the model holds the `G` of `earlier`: go on from it in this layout."""
-        self._is_optimized = earlier._is_optimized
+    def take_over(self, previous: "GlobalWeights") -> None:
+        """Continue from `previous` in this layout. The model must hold the previous `G`, with no sync in flight."""
+        self._is_optimized = previous._is_optimized
         self.start_over(
-            earlier.tracked, earlier.unfreeze_groups, self.schedule.assign_fragments(*earlier._sizes), earlier.trained
+            previous.tracked,
+            previous.unfreeze_groups,
+            self.schedule.assign_fragments(*previous._sizes),
+            previous.trained,
         )
-        unconfirmed = {name for segment in earlier.unconfirmed for name in segment.names}
+        unconfirmed = {name for segment in previous.unconfirmed for name in segment.names}
         self.unconfirmed = {segment for segment in self.segments if unconfirmed.intersection(segment.names)}
-        self.buffers = earlier.buffers
+        self.buffers = previous.buffers
 
     def watch_frozen(self) -> None:
-        """Take the present values of the parameters that have no `G` for those that all replicas share."""
+        """Watch the parameters that have no `G`, and assume that all replicas share their current values."""
         self.buffers.watch({item.name: item.parameter for item in self._untracked})
 
     def train_only(self, is_optimized: Callable[[Tensor], bool]) -> None:
-        """Before the first step: count other parameters as frozen, though they require a gradient."""
+        """Treat parameters that no optimizer steps as frozen, even if they require a gradient.
+
+        Call this before the first step.
+        """
         self._is_optimized = is_optimized
         if any(item.parameter.requires_grad != self._is_trainable(item) for item in self.parameters):
             self.start_over()
@@ -112,7 +125,10 @@ class GlobalWeights:
         return {name for segment in self.segments for name in segment.names}
 
     def own_blocks(self) -> list[Block]:
-        """The blocks whose brakes this rank keeps: those that it merges, or at a site those that it holds first."""
+        """Return the blocks whose brakes this rank keeps.
+
+        In one job, they are the blocks that the rank merges. At a site, they are those whose first holder it is.
+        """
         if not self._ownership.sends_updates:
             held = [item for segment in self.segments if segment.holders.rank == 0 for item in segment.parameters]
             return blocks_of(held, self.rule)
@@ -123,12 +139,15 @@ class GlobalWeights:
         self.brakes = {block.key: brakes[block.key] for block in self.own_blocks() if block.key in brakes}
 
     def follow_rule(self, rule: Rule) -> None:
-        """For a site, whose layout is the same under every rule."""
+        """Switch to another rule. Only a site can, because its layout is the same under every rule."""
         assert not self._ownership.sends_updates
         self.rule = rule
 
     def global_parameters(self) -> Iterator[tuple[LocalParameter, Tensor]]:
-        """On its first holder, `G` for each parameter's shard, in the parameter's type. Collective over the replica."""
+        """Yield `G` for each parameter's shard, in the parameter's dtype, on the shard's first holder.
+
+        Collective over the replica.
+        """
         parts: dict[LocalParameter, list[tuple[int, Tensor]]] = {}
         for segment in self.segments:
             for item, where, values in segment.global_parts():
@@ -141,7 +160,10 @@ class GlobalWeights:
             yield item, torch.view_as_complex(whole.clone()) if item.parameter.is_complex() else whole
 
     def note_trainable(self) -> None:
-        """Call before each inner step, while a parameter that was just unfrozen is still equal in all replicas."""
+        """Record which parameters are trainable, and give a `G` to any that were just unfrozen.
+
+        Call this before each inner step, while such a parameter is still equal in all replicas.
+        """
         self.trained.update(item.name for item in self.parameters if item.parameter.requires_grad)
         if unfrozen := [item for item in self._untracked if self._is_trainable(item)]:
             before = set(self.segments)
@@ -149,19 +171,19 @@ class GlobalWeights:
             self.unconfirmed |= set(self.segments) - before
 
     def track(self, names: Collection[str]) -> None:
-        """Give these a `G` too, which another replica has begun to train."""
+        """Give a `G` to these parameters, which another replica has begun to train."""
         if wanted := [item for item in self._untracked if item.name in names]:
             reshard(self.model)
             self._track(wanted)
 
     def note_moved(self) -> None:
-        """Count as trained what is trainable or differs from `G`, for a fragment that has to leave a second time."""
+        """Mark as trained every parameter that is trainable or differs from `G`, so a fragment can be sent again."""
         self.note_trainable()
         for segment in self.segments:
             self.trained |= segment.moved()
 
     def prepare_sync(self, fragment: int) -> list[tuple[str, int]]:
-        """Get a fragment ready for its exchange, and name the parameters that take part, with their cohorts."""
+        """Get a fragment ready for its sync. Return the name and unfreeze group of each parameter that takes part."""
         reshard(self.model)
         known = {id(item.parameter) for item in self.parameters}
         if new := [name for name, parameter in self.model.named_parameters() if id(parameter) not in known]:
@@ -183,13 +205,16 @@ class GlobalWeights:
         return sorted((name, self.unfreeze_groups[name]) for name in moving)
 
     def movement(self, fragment: int) -> Movement:
-        """Of this rank's share, after `prepare_sync`. Its norm is NaN or infinite if the weights are."""
+        """Measure how far this rank's share has moved. Call this after `prepare_sync`.
+
+        The norm is NaN or infinite if the weights are.
+        """
         found = [value for segment in self.fragments[fragment] for value in segment.movement(self._workspace)]
         values = torch.cat(found).tolist() if found else [0.0]
         return Movement(math.sqrt(sum(values[::2])), math.sqrt(max([0.0, *values[1::2]])))
 
     def apply(self, fragments: Collection[int], buffers: NamedTensors) -> None:
-        """`x = G` for fragments whose exchange has ended. The last one carries the buffers."""
+        """Set `x = G` for fragments whose sync has ended. The last fragment also brings the buffers."""
         for fragment in sorted(fragments):
             reshard(self.model)
             for segment in self.fragments[fragment]:
@@ -198,43 +223,45 @@ class GlobalWeights:
             self.buffers.adopt(buffers)
 
     def write_shares(self, fragments: Collection[int]) -> None:
-        """For fragments whose `G` was moved in place: set this rank's share of `x`, which `apply` then spreads."""
+        """Copy `G` into this rank's share of `x`, after `G` was updated in place. `apply` then spreads the shares."""
         reshard(self.model)
-        for segment in (segment for fragment in fragments for segment in self.fragments[fragment]):
-            segment.write_share(0, segment.weights)
+        for fragment in fragments:
+            for segment in self.fragments[fragment]:
+                segment.write_share(0, segment.weights)
 
     def rebase(self, names: Collection[str]) -> None:
-        """Take these parameters' values for `G`. They must be the same in all replicas."""
+        """Make these parameters' current values the new `G`. The values must be the same in all replicas."""
         for segment in self.segments:
             segment.read_named(names, segment.weights)
 
     def clear_error_feedback(self) -> None:
-        for bucket in (bucket for segment in self.segments for bucket in segment.buckets):
-            if bucket.sent_error is not None:
-                bucket.sent_error.zero_()
+        for segment in self.segments:
+            for bucket in segment.buckets:
+                if bucket.sent_error is not None:
+                    bucket.sent_error.zero_()
 
     def leave_device(self) -> None:
         for segment in self.segments:
             segment.leave_device()
 
     def overwrite_local(self) -> None:
-        """`x = G`, for every parameter and buffer."""
+        """Set `x = G` for every parameter and buffer."""
         reshard(self.model)
         for segment in self.segments:
             segment.write_local(segment.weights)
         self.buffers.write_local(self.buffers.global_values)
 
     def _track(self, parameters: list[LocalParameter]) -> None:
-        alike: dict[tuple[int, tuple[int, ...], str], list[LocalParameter]] = {}
+        by_segment_key: dict[tuple[int, tuple[int, ...], str], list[LocalParameter]] = {}
         # Sorted, because the stages that share a parameter list it in different orders.
         for item in sorted(parameters, key=lambda item: item.name):
             key = (self.fragment_of[item.name], item.holders.ranks, str(outer_dtype(item.parameter)))
-            alike.setdefault(key, []).append(item)
+            by_segment_key.setdefault(key, []).append(item)
         ownership = self._ownership
         build = partial(
             Segment, settings=self._settings, codec=self.codec, ownership=ownership, is_staged=self.is_staged
         )
-        for (fragment, holders, _), items in sorted(alike.items(), key=lambda entry: entry[0]):
+        for (fragment, holders, _), items in sorted(by_segment_key.items(), key=lambda entry: entry[0]):
             blocks = blocks_of(items, self.rule) if ownership.sends_updates else []
             matrices = {block.source for block in blocks}
             if others := [item for item in items if item not in matrices]:
@@ -243,12 +270,12 @@ class GlobalWeights:
                 blocks, ownership.owners, len(holders), self._settings.outer_bucket_mb, first=fragment
             )
             for assignment, block_group in block_groups.items():
-                self.fragments[fragment].append(
-                    build([b.source for b in block_group], assignment=assignment, blocks=block_group)
-                )
+                sources = [block.source for block in block_group]
+                self.fragments[fragment].append(build(sources, assignment=assignment, blocks=block_group))
         known = self.buffers.release([item.name for item in parameters])
-        for segment in self.segments if known else ():
-            segment.set_global(known)
+        if known:
+            for segment in self.segments:
+                segment.set_global(known)
         self.unfreeze_groups |= dict.fromkeys((item.name for item in parameters), len(self.unfreeze_groups))
         tracked = set(parameters)
         self._untracked = [item for item in self._untracked if item not in tracked]

@@ -31,7 +31,7 @@ from lightning_diloco.weights.assignment import Assignment, Block
 
 
 class Ownership(NamedTuple):
-    """Who does a segment's work. This replica is number `owner` of the `owners` that share out the outer step."""
+    """Says how the outer step is divided: among `owners` replicas, of which this one is number `owner`."""
 
     owner: int
     owners: int
@@ -49,7 +49,7 @@ class Bucket:
     # The range whose outer optimizer this rank runs, and that optimizer's state.
     owned: tuple[int, int]
     state: OptimizerState
-    # What the codec rounded away, on the way to the owners and on the way back.
+    # What the codec rounded away from the pseudo-gradient, and from the update.
     sent_error: Tensor | None = None
     update_error: Tensor | None = None
 
@@ -63,11 +63,12 @@ def outer_dtype(parameter: Tensor) -> torch.dtype:
 
 
 class Segment:
-    """Parameters of one fragment with the same holders. Ranges count from the start of this rank's share.
+    """`G` for parameters that have the same fragment and the same holders.
 
-    `shares` gives each holder's range of the whole. With `is_staged`, training goes on while the segment travels.
-    With an `assignment`, it consists of `blocks`, one for each of `parameters`. One holder then has all of it, and one
-    replica owns all of it.
+    `shares` gives each holder's range of the whole segment. Other ranges count from the start of this rank's share.
+    With `is_staged`, training goes on while the segment is being synced.
+    With an `assignment`, the segment consists of `blocks`, one for each of `parameters`.
+    It then has a single holder and a single owner.
     """
 
     def __init__(
@@ -80,13 +81,16 @@ class Segment:
         assignment: Assignment | None = None,
         blocks: Sequence[Block] = (),
     ) -> None:
-        self.parameters, self.holders, self.assignment = list(parameters), parameters[0].holders, assignment
+        self.parameters = list(parameters)
+        self.holders = parameters[0].holders
+        self.assignment = assignment
         self.blocks = list(blocks)
         self._by_name = {item.name: item for item in parameters}
         # The part of each parameter's flat shard that belongs to this segment.
         self._parts = [b.local_range for b in blocks] or [range(local_reals(p.parameter).numel()) for p in parameters]
         self._ends = list(accumulate(map(len, self._parts)))
-        total, count = self._ends[-1], self.holders.size
+        total = self._ends[-1]
+        count = self.holders.size
         sole_holder = assignment.holder if assignment else None
         self.shares = [
             even_share(total, holder, count) if sole_holder is None else (0, total * (holder == sole_holder))
@@ -95,52 +99,61 @@ class Segment:
         self._offset, stop = self.shares[self.holders.rank]
 
         first = local(parameters[0].parameter)
-        device, pin = torch.device("cpu") if settings.offload else first.device, settings.offload and first.is_cuda
+        device = torch.device("cpu") if settings.offload else first.device
+        pin = settings.offload and first.is_cuda
         self.weights = allocate(stop - self._offset, outer_dtype(first), device, pin)
         self._views: dict[tuple[int, int], tuple[list[int], list[tuple[Span, Tensor]]]] = {}
         self.read_local(self.weights)
-        # With overlap: the pseudo-gradient as of the launch, which the exchange then replaces by the update.
+        # With overlap: the pseudo-gradient from the start of the sync, which the sync then replaces with the update.
         self.staged = allocate(len(self.weights), self.weights.dtype, device, pin).zero_() if is_staged else None
-        # Names that were frozen for the whole round. Momentum must not move them.
+        # The parameters that were frozen for the whole round. Momentum must not move them.
         self.frozen_names: set[str] = set()
         # Whether `G - x` counts as zero where `x` is only `G` rounded to a parameter's narrower type.
         self.ignores_rounding = False
 
         sizes = [span.size for span in self.spans(0, len(self.weights))]
-        # An owner receives a bucket of an assigned segment from every replica at once.
-        rows, cap_mb = (
-            (1, settings.outer_bucket_mb / ownership.owners)
-            if assignment
-            else (ownership.owners, settings.outer_bucket_mb)
-        )
-        row = ownership.owner if assignment is None else int(assignment.owner != ownership.owner)
+        if assignment is None:
+            rows = ownership.owners
+            cap_mb = settings.outer_bucket_mb
+            row = ownership.owner
+        else:
+            rows = 1
+            # The buckets are smaller, because the owner receives one from every replica at once.
+            cap_mb = settings.outer_bucket_mb / ownership.owners
+            # The owner has row 0. Any other replica gets row 1, which is empty.
+            row = int(assignment.owner != ownership.owner)
         ranges = plan_ranges(sizes, self.weights.itemsize, cap_mb, rows * codec.multiple)
         self.buckets = [self._bucket(start, stop, codec, row, rows, ownership.sends_updates) for start, stop in ranges]
         widest = max((bucket.width for bucket in self.buckets), default=0)
-        # What all replicas together send to the owners of its largest bucket.
+        # The encoded size of the widest row, times the number of replicas that send it to its owner.
         self.encoded_bucket_bytes = ownership.owners * codec.size(widest, self.weights.dtype)
 
     def _bucket(self, start: int, stop: int, codec: Codec, own_row: int, rows: int, sends_updates: bool) -> Bucket:
         width = -(-(stop - start) // (rows * codec.multiple)) * codec.multiple
         owned = min(start + own_row * width, stop), min(start + (own_row + 1) * width, stop)
-        counts = (rows, 1)[: 1 + (sends_updates and own_row < rows)] if codec.wants_error_feedback else ()
-        return Bucket(start, stop, width, owned, {}, *(self.weights.new_zeros(count, width) for count in counts))
+        bucket = Bucket(start, stop, width, owned, {})
+        if codec.wants_error_feedback:
+            bucket.sent_error = self.weights.new_zeros(rows, width)
+            if sends_updates and own_row < rows:
+                bucket.update_error = self.weights.new_zeros(1, width)
+        return bucket
 
     def spans(self, start: int, stop: int) -> Iterator[Span]:
-        """The parts of parameters that a range holds. Their offsets count from `start`."""
+        """Yield the parts of parameters that lie in a range. Their offsets count from `start`."""
         return (span for _, span in self._indexed_spans(start, stop))
 
     def block_ranges(self, start: int, stop: int) -> list[tuple[Block, slice]]:
-        """The blocks that a range meets, and where in the range they lie."""
+        """Return the blocks that overlap a range, each with its position in the range."""
         return [(self.blocks[index], span.in_buffer) for index, span in self._indexed_spans(start, stop)]
 
     def _indexed_spans(self, start: int, stop: int) -> Iterator[tuple[int, Span]]:
-        """Like `spans`, with each one's index in `parameters`."""
+        """Like `spans`, but also yield the index of each span's parameter."""
         start, stop = start + self._offset, stop + self._offset
         position = start
         while position < stop:
             index = bisect_right(self._ends, position)
-            origin, end = self._ends[index] - self._parts[index].stop, min(self._ends[index], stop)
+            origin = self._ends[index] - self._parts[index].stop
+            end = min(self._ends[index], stop)
             yield index, Span(self.parameters[index].name, position - origin, end - origin, position - start)
             position = end
 
@@ -148,7 +161,7 @@ class Segment:
         return self._by_name[span.name]
 
     def moving_buckets(self) -> list[Bucket]:
-        """The buckets that have anything to send."""
+        """Return the buckets that have anything to send."""
         return [
             bucket
             for bucket in self.buckets
@@ -156,9 +169,9 @@ class Segment:
         ]
 
     def is_finite(self) -> bool:
-        """Whether this rank's share of the local weights is."""
+        """Return whether this rank's share of the local weights is finite."""
         parts = [part for _, part in self.local_parts(0, len(self.weights))]
-        # A sum is the fastest scan, but one that isn't finite may only have overflowed.
+        # A sum is the fastest check. It can overflow, though, so if it isn't finite, check every value.
         if not parts or torch.stack([part.sum() for part in parts]).isfinite().all():
             return True
         return all(part.isfinite().all() for part in parts)
@@ -168,7 +181,7 @@ class Segment:
         return [item.name for item in self.parameters]
 
     def prepare_sync(self, trained: Collection[str], rule: Rule) -> None:
-        """Note which parameters take part. If training goes on during the exchange, set their `G - x` aside."""
+        """Record which parameters take part in the sync. With overlap, also copy their `G - x` to `staged`."""
         self.frozen_names = {name for name in self.names if name not in trained}
         is_narrower = any(item.parameter.dtype.to_real() != self.weights.dtype for item in self.parameters)
         self.ignores_rounding = rule.keeps_unmoved and is_narrower
@@ -176,30 +189,35 @@ class Segment:
             self.subtract_local(0, len(self.weights), self.staged)
 
     def movement(self, workspace: Workspace) -> list[Tensor]:
-        """After `prepare_sync`: the sum and the greatest of the squares in each tile of `G - x`, on the device."""
-        length, dtype, found = len(self.weights), self.weights.dtype, list[Tensor]()
+        """Return the sum and the maximum of the squares in each tile of `G - x`, as tensors on the device.
+
+        Call this after `prepare_sync`.
+        """
+        length = len(self.weights)
+        dtype = self.weights.dtype
+        found = list[Tensor]()
         if not length:
             return found
         is_in_cache = self.weights.is_cpu and (self.staged is not None or self.is_cheap_to_tile(0, length))
         size = (CACHE_BYTES // 2 if is_in_cache else 32 * CACHE_BYTES) // dtype.itemsize
-        room = workspace.get("tile", (min(size, length),), dtype, self.weights.device)
+        buffer = workspace.get("tile", (min(size, length),), dtype, self.weights.device)
         if self.staged is not None:
             for tile in self.staged.split(size):
-                found += sum_and_greatest(torch.square(tile, out=room[: len(tile)]))
+                found += sum_and_greatest(torch.square(tile, out=buffer[: len(tile)]))
             return found
         for span, part in self.local_parts(0, len(self.weights)):
             if span.name not in self.frozen_names:
                 for weights, tile in zip(self.weights[span.in_buffer].split(size), part.split(size), strict=True):
-                    found += sum_and_greatest(squared_difference(weights, tile, out=room[: len(tile)]))
+                    found += sum_and_greatest(squared_difference(weights, tile, out=buffer[: len(tile)]))
         return found
 
     def step_owned(
         self, bucket: Bucket, values: Tensor, rule: Rule, planned: PlannedSync, matrices: Matrices = ()
     ) -> None:
-        """`Rule.update` for the owned range."""
+        """Call `Rule.update` on the range of the bucket that this replica owns."""
         start, stop = bucket.owned
         frozen = [span.in_buffer for span in self.spans(start, stop) if span.name in self.frozen_names]
-        # A frozen parameter's momentum stays as it is, like that of a bucket in which nothing moves.
+        # A frozen parameter keeps its momentum, as it does in a bucket that is skipped because nothing in it moves.
         tensors = [value for value in bucket.state.values() if is_elementwise(value)]
         before = [(tensor[where], tensor[where].clone()) for tensor in tensors for where in frozen]
         rule.update(values, self.weights[start:stop], bucket.state, planned.step, planned.ending, matrices)
@@ -222,7 +240,7 @@ class Segment:
         return update
 
     def take_update(self, bucket: Bucket, update: Tensor) -> None:
-        """Accept the exchange's result for one bucket. Without overlap it is applied while it is still in cache."""
+        """Take the update for one bucket. Without overlap, apply it at once, while it is still cached."""
         update = self.without_frozen(bucket, update[: bucket.stop - bucket.start])
         if self.staged is None:
             self.write_share(bucket.start, descend(self.weights[bucket.start : bucket.stop], update))
@@ -236,23 +254,26 @@ class Segment:
         self.spread()
 
     def read_local(self, out: Tensor | None = None, start: int = 0) -> Tensor:
-        """A copy of this rank's share of the local weights, or of as much from `start` on as fills `out`."""
+        """Copy this rank's share of the local weights. With `out`, copy as much as fills it, from `start` on."""
         out = torch.empty_like(self.weights) if out is None else out
         for span, part in self.local_parts(start, start + len(out)):
             out[span.in_buffer].copy_(part)
         return out
 
-    def view_local(self, start: int, room: Tensor) -> Tensor:
-        """Like `read_local(room, start)`, but with no copy where one parameter holds it all in that form."""
-        stop = start + len(room)
+    def view_local(self, start: int, buffer: Tensor) -> Tensor:
+        """Like `read_local(buffer, start)`, but without a copy if one parameter of that dtype and device has it all."""
+        stop = start + len(buffer)
         first = next(self.spans(start, stop))
         parameter = self.source_of(first).parameter
-        if first.in_buffer.stop == len(room) and (parameter.dtype, parameter.device) == (room.dtype, room.device):
+        if first.in_buffer.stop == len(buffer) and (parameter.dtype, parameter.device) == (buffer.dtype, buffer.device):
             return self.local_parts(start, stop)[0][1]
-        return self.read_local(room, start)
+        return self.read_local(buffer, start)
 
     def is_cheap_to_tile(self, start: int, stop: int) -> bool:
-        """Each read copies the whole of a strided parameter, and waits for the device of one that isn't on the host."""
+        """Return whether a range can be read cheaply in small tiles.
+
+        Each read of a strided parameter copies all of it, and each read of a parameter on a GPU waits for the device.
+        """
         parameters = (local(self.source_of(span).parameter) for span in self.spans(start, stop))
         return all(parameter.is_cpu and parameter.is_contiguous() for parameter in parameters)
 
@@ -262,8 +283,12 @@ class Segment:
         self.spread()
 
     def global_parts(self) -> Iterator[tuple[LocalParameter, range, Tensor]]:
-        """On the first holder, `G` for a range of each parameter's flat shard. It may share memory with `weights`."""
-        whole, holders = self.weights, self.holders
+        """On the first holder, yield each parameter, a range of its flat shard, and `G` for that range.
+
+        All holders must call this. The values may share memory with `weights`.
+        """
+        whole = self.weights
+        holders = self.holders
         if holders.rank > 0:
             if len(whole):
                 holders.send_receive({0: holders.for_wire(whole)}, {}).wait()
@@ -273,18 +298,18 @@ class Segment:
             whole[: len(self.weights)].copy_(self.weights)
             for holder, (start, stop) in enumerate(self.shares):
                 if holder and stop > start:
-                    room = holders.for_wire(whole[start:stop].to(self.weights.device))
-                    holders.send_receive({}, {holder: room}).wait()
-                    whole[start:stop].copy_(room)
+                    buffer = holders.for_wire(whole[start:stop].to(self.weights.device))
+                    holders.send_receive({}, {holder: buffer}).wait()
+                    whole[start:stop].copy_(buffer)
         yield from zip(self.parameters, self._parts, whole.tensor_split(self._ends[:-1]), strict=True)
 
     def moved(self) -> set[str]:
-        """The parameters whose local values are not `G`, as far as this rank's share shows."""
+        """Return the parameters whose local values differ from `G` within this rank's share."""
         parts = self.local_parts(0, len(self.weights))
         return {span.name for span, part in parts if not same_bits(part, self.weights[span.in_buffer].to(part))}
 
     def read_named(self, names: Collection[str], share: Tensor) -> None:
-        """Like `read_local`, for these parameters alone."""
+        """Like `read_local`, but only for these parameters."""
         for span, part in self.local_parts(0, len(self.weights)):
             if span.name in names:
                 share[span.in_buffer].copy_(part)
@@ -296,9 +321,13 @@ class Segment:
                 self.weights[span.in_buffer].copy_(local_reals(values[span.name]).reshape(-1)[span.in_tensor])
 
     def local_parts(self, start: int, stop: int) -> list[tuple[Span, Tensor]]:
-        """Views, or copies for strided parameters. Making them anew would take a tenth of a sync."""
+        """Return the local weights in a range: views, or copies for strided parameters.
+
+        The views are cached, because making them anew would take a tenth of a sync's time.
+        """
         addresses, parts = self._views.get((start, stop), (None, []))
-        # Moving a model replaces its parameters' memory, and a kept view stops the old address from being reused.
+        # Moving a model replaces its parameters' memory. The addresses then always differ, because the cached views
+        # keep the old memory from being reused.
         if addresses != [self.source_of(span).parameter.data_ptr() for span, _ in parts]:
             self._views.pop((start, stop), None)
             parts = [
@@ -310,9 +339,10 @@ class Segment:
         return parts
 
     def leave_device(self) -> None:
-        """Keep the state in host memory, for a save after training."""
-        self._views.clear()  # they would hold the memory of a model that has left its device
-        self.weights, self.staged = self.weights.cpu(), None if self.staged is None else self.staged.cpu()
+        """Move the state to host memory, where a save after training can still read it."""
+        self._views.clear()  # the views would keep the model's device memory alive
+        self.weights = self.weights.cpu()
+        self.staged = None if self.staged is None else self.staged.cpu()
         self.buckets = [bucket.on_host() for bucket in self.buckets]
 
     def subtract_local(self, start: int, stop: int, out: Tensor) -> None:
@@ -338,8 +368,10 @@ class Segment:
                 view[span.in_tensor].copy_(values[span.in_buffer])
 
     def spread(self) -> None:
-        """Give every holder each holder's share of `x`."""
-        for holder, (start, stop) in enumerate(self.shares if self.holders.size > 1 else ()):
+        """Broadcast each holder's share of `x` to the other holders."""
+        if self.holders.size == 1:
+            return
+        for holder, (start, stop) in enumerate(self.shares):
             origin = start - self._offset
             for first, last in plan_ranges([stop - start], self.weights.itemsize, self.holders.bucket_mb, 1):
                 spans = list(self.spans(origin + first, origin + last))

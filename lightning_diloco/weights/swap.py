@@ -27,9 +27,10 @@ class WeightSwap:
 
     @contextmanager
     def global_weights(self, survives_errors: bool = False) -> Iterator[None]:
-        """Collective over the replica, as is the way back.
+        """Hold the global weights in the model. Entering and leaving are both collective over the replica.
 
-        An error may be one rank's alone. To come back from it, a rank must keep whole copies instead of its shares.
+        With `survives_errors`, the local weights also come back after an error. The error may occur on one rank alone,
+        so each rank then keeps whole copies of the parameters, and not just its shares.
         """
         if self.set_aside is not None:
             yield
@@ -38,30 +39,34 @@ class WeightSwap:
         reshard(weights.model)
         shared = {item for s in weights.segments if survives_errors and s.holders.size > 1 for item in s.parameters}
         copies = [(item.parameter, local(item.parameter).to("cpu", copy=True)) for item in shared]
-        own = LocalWeights({s: s.read_local() for s in weights.segments}, weights.buffers.read_local())
-        self.set_aside = own
+        local_weights = LocalWeights({s: s.read_local() for s in weights.segments}, weights.buffers.read_local())
+        self.set_aside = local_weights
         weights.overwrite_local()
         try:
             yield
         except BaseException:
             if survives_errors:
-                self._come_back(own, [segment for segment in own.shares if segment.holders.size == 1])
+                self._restore_local(
+                    local_weights, [segment for segment in local_weights.shares if segment.holders.size == 1]
+                )
                 for parameter, values in copies:
                     local(parameter).copy_(values)
             raise
-        self._come_back(own, own.shares)
+        self._restore_local(local_weights, local_weights.shares)
 
-    def _come_back(self, own: LocalWeights, segments: Collection[Segment]) -> None:
+    def _restore_local(self, local_weights: LocalWeights, segments: Collection[Segment]) -> None:
         self.set_aside = None
         reshard(self._weights.model)
         for segment in segments:
-            segment.write_local(own.shares[segment])
-        self._weights.buffers.write_local(own.buffers)
+            segment.write_local(local_weights.shares[segment])
+        self._weights.buffers.write_local(local_weights.buffers)
 
     def written(self) -> set[str]:
-        """The parameters that no longer hold `G`, as far as this rank's shares show."""
+        """Return the parameters that no longer hold `G` within this rank's shares."""
         reshard(self._weights.model)
-        return {name for segment in (self.set_aside.shares if self.set_aside else ()) for name in segment.moved()}
+        if self.set_aside is None:
+            return set()
+        return {name for segment in self.set_aside.shares for name in segment.moved()}
 
     def keep_as_local(self, names: Collection[str]) -> None:
         assert self.set_aside is not None
@@ -75,23 +80,30 @@ class WeightSwap:
             self._weights.buffers.override({name: (value, False) for name, value in written.items()})
 
     def state_dict(self) -> dict[str, Any]:
-        """An unsharded model's `state_dict`, with `G` in it on the job's first rank. Collective over the replica."""
-        model, state = self._weights.model, self._weights.model.state_dict()
+        """Return an unsharded model's `state_dict`, which holds `G` on the job's first rank.
+
+        Collective over the replica.
+        """
+        model = self._weights.model
+        state = self._weights.model.state_dict()
         if self.set_aside is not None:
             return state
         live = {_identity(tensor) for tensor in (*model.parameters(), *model.buffers())}
-        tensors = {k: _identity(v) for k, v in state.items() if isinstance(v, Tensor) and "_extra_state" not in k}
-        if not live.issuperset(tensors.values()):  # an override or a hook has made copies of the local weights
+        identities = {k: _identity(v) for k, v in state.items() if isinstance(v, Tensor) and "_extra_state" not in k}
+        if not live.issuperset(identities.values()):  # an override or a hook has made copies of the local weights
             with self.global_weights():
                 return deepcopy(model.state_dict())
         if self._weights.is_first_replica:
             values = {_identity(item.parameter): value for item, value in self._weights.global_parameters()}
-            kept, named = self._weights.buffers.global_values, (*model.named_buffers(), *model.named_parameters())
+            kept = self._weights.buffers.global_values
+            named = (*model.named_buffers(), *model.named_parameters())
             values |= {_identity(tensor): kept[name] for name, tensor in named if name in kept}
-            state.update({key: values[its] for key, its in tensors.items() if its in values and state[key].numel()})
+            for key, identity in identities.items():
+                if identity in values and state[key].numel():
+                    state[key] = values[identity]
         return state
 
 
 def _identity(tensor: Tensor) -> tuple:
-    """What a tensor has in common with its detached self."""
+    """Return a key that is the same for a tensor and for its `detach()`."""
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
