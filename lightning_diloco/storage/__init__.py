@@ -1,1 +1,1 @@
-"""Files on a disk or in a bucket, through fsspec."""
+"""Reads and writes files on a disk or in a bucket, through fsspec."""

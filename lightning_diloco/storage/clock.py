@@ -15,12 +15,15 @@ T = TypeVar("T")
 U = TypeVar("U")
 log = logging.getLogger("lightning_diloco")
 
-# The most requests that one transfer has under way. The S3 client keeps ten connections.
+# The most requests that one transfer runs at the same time. The S3 client keeps ten connections.
 REQUESTS_AT_ONCE = 8
 
 
 class Clock:
-    """Starts tasks that all end when the clock is stopped. Its readings can't be compared with another job's."""
+    """Tells the time, and starts tasks that all end when the clock is stopped.
+
+    The times of different jobs can't be compared.
+    """
 
     def __init__(self) -> None:
         self._is_stopped = threading.Event()
@@ -31,7 +34,7 @@ class Clock:
         return time.monotonic()
 
     def sleep(self, seconds: float) -> None:
-        """Raises `Cancelled` once the clock has been stopped."""
+        """Sleep for `seconds`, or raise `Cancelled` as soon as the clock is stopped."""
         if self._is_stopped.wait(seconds):
             raise Cancelled
 
@@ -42,7 +45,7 @@ class Clock:
         return task
 
     def spawn(self, action: Callable[[], object]) -> None:
-        """Like `submit`, for an action that nobody waits for. Its failure is logged."""
+        """Start an action that nobody waits for. If it fails, the error is logged."""
         self.submit(action).add_done_callback(_log_failure)
 
     def wait(self, future: "Future[T]") -> T:
@@ -51,17 +54,17 @@ class Clock:
         return future.result()
 
     def map(self, function: Callable[[T], U], items: Iterable[T], at_once: int = REQUESTS_AT_ONCE) -> Iterator[U]:
-        """Yield the results in order, while up to `at_once` calls run side by side."""
-        under_way: deque[Future[U]] = deque()
+        """Call `function` on up to `at_once` items concurrently, and yield the results in order."""
+        running: deque[Future[U]] = deque()
         for item in items:
-            if len(under_way) == at_once:
-                yield self.wait(under_way.popleft())
-            under_way.append(self.submit(partial(function, item)))
-        while under_way:
-            yield self.wait(under_way.popleft())
+            if len(running) == at_once:
+                yield self.wait(running.popleft())
+            running.append(self.submit(partial(function, item)))
+        while running:
+            yield self.wait(running.popleft())
 
     def stop(self, patience: float) -> None:
-        """End each task at its next `sleep`, and wait for that for at most `patience` seconds."""
+        """Make each task end at its next `sleep`, and wait up to `patience` seconds for the tasks to end."""
         self._is_stopped.set()
         deadline = self.now() + patience
         for task in self._tasks:
@@ -69,7 +72,10 @@ class Clock:
 
 
 def pauses(longest: float, shortest: float = 0.015) -> Iterator[float]:
-    """The pauses between polls. Each is an eighth of the wait so far, which limits both requests and delay."""
+    """Yield the seconds to sleep between polls.
+
+    Each pause is an eighth of the total wait so far, which limits both the number of requests and the delay.
+    """
     waited = 0.0
     while True:
         pause = min(max(shortest, waited / 8), longest)

@@ -22,8 +22,10 @@ from lightning_diloco.storage.urls import checked_url, is_remote
 T = TypeVar("T")
 Chunk = bytes | memoryview
 
-# Equal parts, as some stores demand, and at most 10,000 of them, as S3 does. Downloads go in ranges of that size.
-PART_BYTES, MAX_PARTS = 16 * 2**20, 9000
+# An upload has parts of equal size, as some stores require, and stays below S3's limit of 10,000 parts.
+# Downloads read ranges of `PART_BYTES`.
+PART_BYTES = 16 * 2**20
+MAX_PARTS = 9000
 
 
 class _Crc32:
@@ -31,7 +33,8 @@ class _Crc32:
         self._size = self._crc = 0
 
     def write(self, chunk: Chunk) -> None:
-        self._size, self._crc = self._size + len(chunk), zlib.crc32(chunk, self._crc)
+        self._size = self._size + len(chunk)
+        self._crc = zlib.crc32(chunk, self._crc)
 
     def __str__(self) -> str:
         return f"{self._size}:{self._crc:08x}"
@@ -50,31 +53,37 @@ def crc32_checksum(chunks: Iterable[Chunk]) -> str:
 def split_url(
     url: str | os.PathLike, storage_options: dict[str, Any] | None = None, policy: RetryPolicy | None = None
 ) -> tuple["Folder", str]:
-    """The folder that holds a file, and the file's name."""
-    # Joining often doubles the last slash.
+    """Split a file's URL into the folder that holds the file, and the file's name."""
+    # Drop repeated slashes before the name, which joining paths often produces.
     parent, slash, name = os.fspath(url).rpartition("/")
-    whole = checked_url(url if parent.endswith(":/") else parent.rstrip("/") + slash + name)
-    parent, name = os.path.split(whole)
-    if not name or (is_remote(whole) and not is_remote(parent)):
+    full_url = checked_url(url if parent.endswith(":/") else parent.rstrip("/") + slash + name)
+    parent, name = os.path.split(full_url)
+    if not name or (is_remote(full_url) and not is_remote(parent)):
         raise ValueError(f"{os.fspath(url)!r} names a folder or a bucket, and not a file in one.")
     return Folder(parent or ".", storage_options, policy), name
 
 
 class Folder:
-    """Names are relative and use "/". Every failure is an OSError that names the URL and the cause."""
+    """Reads and writes the files below one path or URL.
+
+    File names are relative and use "/". Every failure is raised as an OSError that names the URL and the cause.
+    """
 
     def __init__(
         self, url: str | os.PathLike, storage_options: dict[str, Any] | None = None, policy: RetryPolicy | None = None
     ) -> None:
         url = checked_url(url)
-        self.storage_options, self.policy, self.is_local = storage_options, policy or RetryPolicy(), not is_remote(url)
+        self.storage_options = storage_options
+        self.policy = policy or RetryPolicy()
+        self.is_local = not is_remote(url)
         self.root = Path(url).absolute().as_posix() if self.is_local else url.rstrip("/")
 
     @property
     def fs(self) -> Any:
         if self.is_local:
             return fsspec.filesystem("file")
-        # fsspec keeps an instance for each process, so this survives a fork. Cached listings hide others' writes.
+        # fsspec caches one instance for each process, so looking it up every time is safe after a fork.
+        # Listings are not cached, because a cached listing would hide what other jobs have written.
         return fsspec.core.url_to_fs(self.root, **{**(self.storage_options or {}), "use_listings_cache": False})[0]
 
     def url(self, name: str = "") -> str:
@@ -84,14 +93,15 @@ class Folder:
         return Folder(self.url(name), self.storage_options, self.policy)
 
     def under(self, policy: RetryPolicy) -> "Folder":
+        """Return the same folder with another retry policy."""
         return Folder(self.root, self.storage_options, policy)
 
     def write(self, name: str, *chunks: Chunk) -> None:
-        """Replace a file by the chunks, laid end to end."""
+        """Write the concatenated chunks to a file, replacing any earlier content."""
         self._transfer("write", name, partial(self._write_local if self.is_local else self._upload, name, chunks))
 
     def create(self, name: str, *chunks: Chunk) -> bool:
-        """Write a small file unless it exists. Returns whether the file now holds the chunks."""
+        """Write a small file unless it exists. Return whether the file now holds the chunks."""
 
         def create_or_compare(progress: ReportProgress) -> bool:
             try:
@@ -101,7 +111,8 @@ class Folder:
                     self.fs.pipe_file(self.url(name), _body(chunks), mode="create")
                 return True
             except OSError as error:
-                # Stores report a lost race in different ways, and a retried request can lose to its own first try.
+                # Compare the contents, because stores report an existing file in different ways.
+                # A retried request may also find the file that its own first try has created.
                 with suppress(FileNotFoundError):
                     return bool(self.fs.cat_file(self.url(name)) == b"".join(chunks))
                 raise error
@@ -109,7 +120,7 @@ class Folder:
         return self._transfer("create", name, create_or_compare)
 
     def copy(self, source: str, name: str, check: Callable[[], None] = lambda: None) -> None:
-        """`check` may raise to prevent it. It runs as late as possible in every try."""
+        """Copy `source` to `name`. In every try, `check` is called as late as possible and may raise to prevent it."""
 
         def check_and_replace(draft: Path, target: Path) -> None:
             check()
@@ -132,13 +143,13 @@ class Folder:
         return self._download(name, io.BytesIO, first, sys.maxsize if stop is None else stop).getvalue()
 
     def read_at_once(self, name: str) -> bytes:
-        """Like `read`, but a file of at most one part takes one request, where its size would cost another."""
+        """Read a whole file. Unlike `read`, this doesn't ask for the size first, so a small file takes one request."""
 
         def first_part() -> bytes:
             try:
                 return self.fs.cat_file(self.url(name), start=0, end=None if self.is_local else PART_BYTES)
             except OSError as error:
-                if error.errno != errno.EINVAL:  # S3 has no range in an empty file
+                if error.errno != errno.EINVAL:  # S3 refuses a range request for an empty file
                     raise
                 return self.fs.cat_file(self.url(name))
 
@@ -146,7 +157,7 @@ class Folder:
         return data if self.is_local or len(data) < PART_BYTES else self.read(name)
 
     def read_with(self, name: str, reader: Callable[[IO[bytes]], T]) -> T:
-        """Call `reader` on the open, seekable file. If the storage fails, that counts even if `reader` catches it."""
+        """Call `reader` on the open, seekable file. A storage failure is raised even if `reader` catches it."""
 
         def run() -> T:
             with self._open(name, block_size=2**20) as file:
@@ -165,18 +176,22 @@ class Folder:
         return self._request("read", name, lambda: self.fs.modified(self.url(name)))
 
     def entries(self, name: str = "") -> dict[str, dict[str, Any]]:
-        """fsspec's details of what lies directly in a subfolder, by name. Empty if it doesn't exist."""
+        """Return fsspec's details of a subfolder's direct children, by name. A missing subfolder counts as empty."""
         try:
             found = self._request("list", name, lambda: self.fs.ls(self.url(name), detail=True))
         except FileNotFoundError:
             return {}
-        own = self.fs._strip_protocol(self.url(name)).rstrip("/")
-        return {e["name"].rstrip("/").rpartition("/")[2]: e for e in found if e["name"].rstrip("/") != own}
+        folder_path = self.fs._strip_protocol(self.url(name)).rstrip("/")
+        return {
+            entry["name"].rstrip("/").rpartition("/")[2]: entry
+            for entry in found
+            if entry["name"].rstrip("/") != folder_path
+        }
 
     def remove(self, name: str, recursive: bool = False) -> None:
-        """Remove a file, or with `recursive` a subfolder. One that is already gone is no error."""
+        """Remove a file, or with `recursive` a subfolder. It is not an error if it doesn't exist."""
         if recursive and not self.is_local:
-            # By hand, because fsspec's `rm` takes brackets in a path for a pattern.
+            # Recurse here, because fsspec's `rm` treats brackets in a path as a glob pattern.
             for child, entry in self.entries(name).items():
                 self.remove(f"{name}/{child}", recursive=entry["type"] == "directory")
             return
@@ -187,17 +202,18 @@ class Folder:
             )
 
     def abort_uploads(self, is_stale: Callable[[str], bool]) -> None:
-        """Free the parts of a killed process's uploads, which no listing shows but S3 still bills for."""
+        """Abort the multipart uploads that a killed process has left. No listing shows them, but S3 bills for them."""
 
         def abort() -> None:
             bucket, prefix, _ = self.fs.split_path(self.url() + "/")
             prefix = prefix.rstrip("/") + "/" if prefix else ""
-            # This needs a permission that saving doesn't, so it is allowed to fail.
+            # This may fail, because it needs a permission that saving doesn't need.
             with suppress(OSError):
                 listing = self.fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=prefix)
                 for upload in listing.get("Uploads", ()):
                     if is_stale(upload["Key"].removeprefix(prefix)):
-                        key, upload_id = upload["Key"], upload["UploadId"]
+                        key = upload["Key"]
+                        upload_id = upload["UploadId"]
                         self.fs.call_s3("abort_multipart_upload", Bucket=bucket, Key=key, UploadId=upload_id)
 
         if hasattr(self.fs, "call_s3"):
@@ -210,14 +226,18 @@ class Folder:
         return file
 
     def _download(self, name: str, new_sink: Callable[[], Sink], start: int = 0, stop: int = sys.maxsize) -> Sink:
-        """A new try goes on from the range that failed, if the file is still the same."""
-        sink, position, version = new_sink(), start, None
+        """Download a range of a file into a sink. A retry resumes where it failed, unless the file has changed."""
+        sink = new_sink()
+        position = start
+        version = None
 
         def run(progress: ReportProgress) -> Sink:
             nonlocal sink, position, version
             with self._open(name, cache_type="none") as file:
                 if version is None or version != file.details:
-                    sink, position, version = new_sink(), start, getattr(file, "details", None)
+                    sink = new_sink()
+                    position = start
+                    version = getattr(file, "details", None)
                 file.seek(position)
                 while block := file.read(min(PART_BYTES, stop - position)):
                     sink.write(block)
@@ -260,7 +280,7 @@ class Folder:
         try:
             for piece in _cut(chunks, part_bytes):
                 file.write(piece)
-                if file.tell() % part_bytes == 0:  # the rest has only been buffered
+                if file.tell() % part_bytes == 0:  # an incomplete part has only been buffered
                     progress(file.tell())
             file.close()
             progress(size)
@@ -279,7 +299,10 @@ class Folder:
 
 
 def _body(chunks: Sequence[Chunk]) -> bytes:
-    """Joined on fsspec's thread. Each request has a thread of its own, whose heap would keep room for a body."""
+    """Concatenate the chunks into a request's body, on fsspec's thread.
+
+    Each request has its own thread. If the body were built there, each thread's heap would keep that much memory.
+    """
 
     async def join() -> bytes:
         return b"".join(chunks)
@@ -288,7 +311,7 @@ def _body(chunks: Sequence[Chunk]) -> bytes:
 
 
 def _cut(chunks: Iterable[Chunk], part_bytes: int) -> Iterator[memoryview]:
-    """The same bytes, in pieces that never cross the end of a part."""
+    """Yield the chunks' bytes in pieces that never cross a multiple of `part_bytes`."""
     position = 0
     for chunk in (memoryview(chunk) for chunk in chunks):
         while len(chunk):
@@ -299,18 +322,21 @@ def _cut(chunks: Iterable[Chunk], part_bytes: int) -> Iterator[memoryview]:
 
 
 class _WatchedFile:
-    """Keeps failures of the storage apart from those of a parser that damage has led astray."""
+    """Wraps a file and records storage failures, to tell them apart from a parser's errors on a damaged file."""
 
     def __init__(self, file: Any) -> None:
-        self._file, self._size = file, file.seek(0, os.SEEK_END)
-        self.seek, self.tell, self.seekable = file.seek, file.tell, file.seekable
+        self._file = file
+        self._size = file.seek(0, os.SEEK_END)
+        self.seek = file.seek
+        self.tell = file.tell
+        self.seekable = file.seekable
         self.failure: Exception | None = None
         file.seek(0)
 
     def read(self, count: int = -1) -> bytes:
-        left = max(0, self._size - self.tell())
+        remaining = max(0, self._size - self.tell())
         try:
-            return self._file.read(left if count < 0 else min(count, left))
+            return self._file.read(remaining if count < 0 else min(count, remaining))
         except Exception as error:
             self.failure = error
             raise

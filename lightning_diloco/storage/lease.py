@@ -1,6 +1,7 @@
-"""A right that one job holds for as long as its heartbeat goes on, such as a checkpoint folder or a site's number.
+"""A lease gives one job the use of something, such as a checkpoint folder or a site's number, while the job lives.
 
-A heartbeat is a file that its holder keeps rewriting. Others only watch whether it changes, so no clocks are compared.
+The holder keeps rewriting a file, its heartbeat. Other jobs only watch whether the file changes, so no clocks are
+compared.
 """
 
 from abc import ABC, abstractmethod
@@ -12,17 +13,20 @@ from lightning_diloco.storage.clock import Clock
 
 K = TypeVar("K")
 
-# A holder that misses this many heartbeats is taken for dead.
+# A holder that misses this many heartbeats is considered dead.
 MISSED_BEATS = 4
 
 
 class Lease(ABC):
-    """A subclass says which files stand for the lease, and how it is acquired. It lasts until `clock` is stopped."""
+    """Writes a heartbeat every `period` seconds, until `clock` is stopped or the lease is lost.
+
+    A subclass defines the lease's files, and how the lease is acquired.
+    """
 
     def __init__(self, clock: Clock, period: float) -> None:
         self._clock = clock
         self.period = period
-        # Another job has taken the lease over while this one was frozen or cut off.
+        # True if another job has taken over the lease while this job was frozen or cut off.
         self.is_lost = False
 
     @abstractmethod
@@ -31,7 +35,7 @@ class Lease(ABC):
 
     @abstractmethod
     def _give_up(self) -> None:
-        """Show that the lease is free, which spares the next job its wait."""
+        """Mark the lease as free, so that the next job need not wait."""
 
     def _start_heartbeat(self) -> None:
         self._clock.spawn(self._beat_until_stopped)
@@ -53,19 +57,19 @@ def living_holders(
     seconds: float,
     interval: float,
 ) -> set[K]:
-    """Return the holders whose heartbeat departs from the one in `seen` within `seconds`.
+    """Return the holders whose heartbeat changes from its value in `seen` within `seconds`.
 
-    `read` is called once an `interval` for the heartbeats that are still in doubt.
-    It gives None for a holder that has left.
+    `read` is called every `interval` seconds with the holders that have shown no change yet.
+    It returns their heartbeats, with None for a holder that has left.
     """
-    in_doubt = dict(seen)
+    undecided = dict(seen)
     living = set()
     deadline = clock.now() + seconds
-    while in_doubt and clock.now() < deadline:
+    while undecided and clock.now() < deadline:
         clock.sleep(interval)
-        for holder, heartbeat in read(list(in_doubt)).items():
-            if heartbeat != in_doubt[holder]:
-                del in_doubt[holder]
+        for holder, heartbeat in read(list(undecided)).items():
+            if heartbeat != undecided[holder]:
+                del undecided[holder]
                 if heartbeat is not None:
                     living.add(holder)
     return living

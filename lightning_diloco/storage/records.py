@@ -1,4 +1,4 @@
-"""The base of the JSON files that describe saves and runs. Each has typed fields and a format version."""
+"""The base class of the JSON files that describe saves and runs. Each file has typed fields and a format version."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -9,7 +9,7 @@ from typing_extensions import Self
 
 
 class DamagedError(OSError):
-    """A stored file is missing or has changed, or it doesn't fit the state that it was to be applied to."""
+    """A stored file is missing, has changed, or doesn't fit the state to which it should be applied."""
 
 
 def check_version(version: object, url: str, newest: int) -> None:
@@ -21,17 +21,23 @@ def check_version(version: object, url: str, newest: int) -> None:
 
 @dataclass
 class Record:
-    """A file holds the fields beside the version. A format with a checksum overrides `_seal` and `_unseal`."""
+    """A dataclass that is stored as JSON, together with its format version.
+
+    A format with a checksum overrides `_seal` and `_unseal`.
+    """
 
     VERSION: ClassVar[int] = 1
 
     def dump(self) -> bytes:
-        # The detour through JSON gives a checksum the values as a reader will see them.
+        # Convert to JSON and back first, so that a checksum covers the values as a reader will see them.
         return json.dumps(self._seal(json.loads(json.dumps(asdict(self))))).encode()
 
     @classmethod
     def parse(cls, data: bytes, url: str) -> Self:
-        """Raises DamagedError for a damaged file, and ValueError for one that a later release wrote."""
+        """Build a record from a file's bytes.
+
+        Raises DamagedError if the file is damaged, and ValueError if a later release wrote it.
+        """
         try:
             return msgspec.convert(cls._unseal(json.loads(data), url), cls)
         except (json.JSONDecodeError, UnicodeError, msgspec.ValidationError, KeyError, TypeError) as error:

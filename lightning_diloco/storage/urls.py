@@ -1,4 +1,4 @@
-"""Which place a path or URL means. A spelling that could be taken for two places is refused."""
+"""Checks and normalizes paths and URLs. A spelling that could mean two different places is refused."""
 
 import os
 import re
@@ -7,17 +7,20 @@ from urllib.parse import unquote
 import fsspec
 
 _URL = re.compile(r"([a-z][a-z0-9+._-]+)://(.*)", re.IGNORECASE)
-# pathlib and Lightning leave one slash of the three.
+# Also matches "file:/path", because pathlib and Lightning reduce the three slashes to one.
 _FILE_URL = re.compile(r"(?:file|local):(?://localhost|//|(?!//))(/.*)", re.IGNORECASE)
 
 
 def is_remote(url: str) -> bool:
-    """For a result of `checked_url`."""
+    """Return whether `url`, which must come from `checked_url`, is remote."""
     return _URL.fullmatch(url) is not None
 
 
 def checked_url(url: str | os.PathLike) -> str:
-    """A path without "file://" or "~", or a URL with its scheme in lower case. All else stays as it was spelled."""
+    """Return the normalized path or URL, or raise ValueError if it is ambiguous.
+
+    A path loses its "file://" and has "~" expanded. A URL gets its scheme in lower case. Nothing else changes.
+    """
     text = os.fspath(url)
     if not text.strip():
         raise _refusal(text, "it is empty")
@@ -38,8 +41,8 @@ def _checked_path(text: str) -> str:
             example = "a plain path" if scheme in ("file", "local") else f'a string such as "{scheme}://bucket/run"'
             raise _refusal(
                 text,
-                f'it is a local path with "{scheme}:" in it, which a typo, pathlib or ModelCheckpoint has made of a '
-                f"URL. Give {example}. If a folder does have that name, rename it",
+                f'it is a local path with "{scheme}:" in it. It was probably a URL, changed by a typo, pathlib or '
+                f"ModelCheckpoint. Give {example}. If a folder does have that name, rename it",
             )
     path = os.path.expanduser(text)
     if path.startswith("~"):

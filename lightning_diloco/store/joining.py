@@ -1,4 +1,4 @@
-"""Takes a site's ranks into a run: begins it if nobody has, and gives them its state. Collective."""
+"""Joins a site's ranks to a run: begins the run if it doesn't exist, and loads its state."""
 
 from collections.abc import Collection, Mapping
 from functools import partial
@@ -21,30 +21,41 @@ from lightning_diloco.store.reading import open_run
 from lightning_diloco.store.stored_run import ReadableRun
 from lightning_diloco.store.tensors.frozen_base import FrozenBase
 from lightning_diloco.store.tensors.local_state import LocalState, require_same_model
-from lightning_diloco.store.tensors.run_state import RunState
+from lightning_diloco.store.tensors.run_state import GLOBAL, RunState
 from lightning_diloco.weights.global_weights import GlobalWeights
 
-# The options that decide what a sync holds, and when. The rule's come on top.
+# The options that decide what a sync holds and when it is due. Sites must share these, and the rule's options.
 _SHARED = ("sync_every", "compression", "fragments", "overlap_steps")
 
 
 class Joining:
-    """After `enter` it has the parts that the site goes on with. `step` is that of the site's checkpoint."""
+    """Joins a run. Its methods are collective, and `step` is the step of the site's checkpoint.
+
+    After `enter`, the site takes `settings`, `follower`, `state`, `local_state` and `base` from this object.
+    """
 
     def __init__(
         self, site: Site, ranks: SingleRank, weights: GlobalWeights, groups: Groups, settings: Settings, step: int
     ) -> None:
-        self._site, self._ranks, self._weights, self._groups = site, ranks, weights, groups
-        self.settings, self._step, self._optimizer = settings, step, weights.rule.optimizer
+        self._site = site
+        self._ranks = ranks
+        self._weights = weights
+        self._groups = groups
+        self.settings = settings
+        self._step = step
+        self._optimizer = weights.rule.optimizer
         self.local_state = LocalState(weights, groups)
         self._model = RunModel(self.local_state.describe())
         self.state = RunState(self._model, ranks, self.local_state.hold, self._optimizer, weights.device)
 
     def enter(self, shared: Mapping[str, Any], profile: Profile, front_end: FrontEnd) -> set[str]:
-        """Returns the parameters whose `G` is no longer the one that the site came with."""
-        site, ranks, weights, state = self._site, self._ranks, self._weights, self.state
-        if of_run := ranks.on_first(self._settings_of_run):
-            self.settings = self.settings.continuing(of_run)
+        """Join the run, and return the names of the parameters whose `G` has changed in doing so."""
+        site = self._site
+        ranks = self._ranks
+        weights = self._weights
+        state = self.state
+        if run_settings := ranks.on_first(self._settings_of_run):
+            self.settings = self.settings.continuing(run_settings)
         settings = {name: getattr(self.settings, name) for name in _SHARED} | self.settings.rule_options()
         own = RunPlan(settings | dict(shared), dict(weights.fragment_of), self.settings.outer_bucket_mb or 8)
         first_step = front_end.first_global_step()
@@ -60,11 +71,13 @@ class Joining:
             site.files.carried_over()
         plan = ranks.on_first(partial(admission.settle_plan, run))
 
-        tracked = self._anywhere(weights.tracked)
+        tracked = self._union_over_ranks(weights.tracked)
         state.start_from(self.local_state.global_buffers(), run.frozen)
         before = state.digests_by_name(tracked)
-        # A checkpoint's weights have moved on from the frozen values, and that is as it should be.
-        candidates = run.frozen.keys() - self._anywhere(weights.buffers.moving) - (tracked if self._step else set())
+        # Parameters that a checkpoint has trained are expected to differ from their frozen values.
+        candidates = (
+            run.frozen.keys() - self._union_over_ranks(weights.buffers.moving) - (tracked if self._step else set())
+        )
         lacking = self.base.lacking(run, candidates)
         lacking -= self._take(lacking, ranks.on_first(self.base.stored) if lacking else [])
         if any(ranks.gather(plan.fragment_of != weights.fragment_of)):
@@ -73,11 +86,15 @@ class Joining:
         state.start_from(state.buffers, run.frozen)
         self.follower.join(run, plan)
         self._ask_for(lacking)
-        after = state.digests_by_name(self._anywhere(weights.tracked))
-        return {name for name, its in after.items() if name not in before or its.get("") != before[name].get("")}
+        after = state.digests_by_name(self._union_over_ranks(weights.tracked))
+        return {
+            name
+            for name, digests in after.items()
+            if name not in before or digests.get(GLOBAL) != before[name].get(GLOBAL)
+        }
 
     def _settings_of_run(self) -> dict[str, Any] | None:
-        """Those under which the run goes on, if there is one already."""
+        """Probe the store, and return the run's current settings, or None if there is no run yet."""
         site = self._site
         probe(site.files.store, site.token)
         run = open_run(RunFiles(site.files.store, site.files.clock, activity=site.files.activity))
@@ -97,17 +114,19 @@ class Joining:
         if None not in (first_step, run.first_global_step) and first_step != run.first_global_step:
             raise ValueError(
                 f"The run at {url} began at `global_step` {run.first_global_step}, and this site at {first_step}, "
-                "which would shift its schedules. Start every site from the same ordinary checkpoint, or none from one."
+                "which would shift its schedules. Start every site from the same ordinary checkpoint, or all without."
             )
 
     def _begin(
         self, admission: Admission, plan: RunPlan, profile: Profile, hparams_name: str | None, first_step: int | None
     ) -> RunRecord:
-        model, tracked = self._model, self._anywhere(self._weights.tracked)
+        model = self._model
+        tracked = self._union_over_ranks(self._weights.tracked)
         self.state.start_from(self.local_state.global_buffers(), {})
         self.state.gather_brakes(self._weights.brakes)
         head = RunPosition(first_manifest(self._site.replica, plan, self._step, model.mask(tracked)), plan)
-        origin, frozen = self.follower.snapshots.upload(head), self.base.digests(set(model.names) - tracked)
+        origin = self.follower.snapshots.upload(head)
+        frozen = self.base.digests(set(model.names) - tracked)
         own = RunRecord(dict(model.description), origin, frozen, profile, hparams_name, first_step)
         run = self._ranks.on_first(partial(admission.begin, own))
         if run.origin.folder == origin.folder:
@@ -123,11 +142,14 @@ class Joining:
         return taken
 
     def _ask_for(self, lacking: set[str]) -> None:
-        """Until a live site has stored them, or the run's state has come to hold them."""
-        ranks, follower, tried = self._ranks, self.follower, list[FrozenSet]()
+        """Ask live sites for these frozen parameters, until they are stored or have become part of the run's state."""
+        ranks = self._ranks
+        follower = self.follower
+        tried = list[FrozenSet]()
 
         def ask() -> bool:
-            request, what = StateRequest(self._model.mask(lacking)), f"a site to store the frozen {listed(lacking)}"
+            request = StateRequest(self._model.mask(lacking))
+            what = f"a site to store the frozen {listed(lacking)}"
             return has_come() or follower.requests.ask(request, what, has_come)
 
         def has_come() -> bool:
@@ -146,5 +168,5 @@ class Joining:
             lacking -= self._take(lacking, tried)
             follower.catch_up()
 
-    def _anywhere(self, names: Collection[str]) -> set[str]:
+    def _union_over_ranks(self, names: Collection[str]) -> set[str]:
         return set().union(*self._ranks.gather(set(names)))

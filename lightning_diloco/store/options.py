@@ -12,12 +12,13 @@ class StoreExchange:
     """Makes this job one replica of a run whose replicas meet in a bucket or a shared folder.
 
     Args:
-        url: The run's own folder, such as "s3://bucket/run" or a path. Every site gives the same.
+        url: The run's own folder, such as "s3://bucket/run" or a path. Every site gives the same URL.
         replica: This site's number, from 0 to `replicas` - 1.
         replicas: How many sites the data is split over.
-        min_replicas: With fewer sites than this, the rest wait.
+        min_replicas: The fewest sites that a sync needs. While there are fewer, they wait for more.
         grace_seconds: How long the others wait for a site that was expected, before they go on without it.
-        snapshot_every_n_rounds: A newcomer replays up to this many rounds, and the bucket holds up to twice as many.
+        snapshot_every_n_rounds: How often the outer state is written to the bucket. A site that joins replays up to
+            this many rounds, and the bucket holds up to twice as many.
         storage_options: Passed to fsspec.
     """
 
@@ -44,9 +45,13 @@ class StoreExchange:
             raise ValueError(f"`min_replicas` must be at most `replicas` ({replicas}), but is {min_replicas}.")
         if not isinstance(grace_seconds, int | float) or not 0 < grace_seconds < math.inf:
             raise ValueError(f"`grace_seconds` must be a number above 0, but is {grace_seconds!r}.")
-        self.url, self.storage_options = checked_url(url), storage_options
-        self.replica, self.replicas, self.min_replicas = replica, replicas, min_replicas
-        self.grace_seconds, self.snapshot_every_n_rounds = grace_seconds, snapshot_every_n_rounds
+        self.url = checked_url(url)
+        self.storage_options = storage_options
+        self.replica = replica
+        self.replicas = replicas
+        self.min_replicas = min_replicas
+        self.grace_seconds = grace_seconds
+        self.snapshot_every_n_rounds = snapshot_every_n_rounds
 
 
 def check_exchange(exchange: object) -> None:

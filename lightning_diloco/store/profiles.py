@@ -1,4 +1,7 @@
-"""What a site says about how it trains, so that others can notice a difference and `export` can keep it."""
+"""A site's profile: its inner optimizers' settings and its hyperparameters.
+
+Sites compare profiles to warn about differences, and `export` keeps the hyperparameters.
+"""
 
 import ast
 from collections.abc import Mapping, Sequence
@@ -12,34 +15,43 @@ from lightning_diloco.engine.front_end import FrontEnd
 from lightning_diloco.replica.agreement import differences
 from lightning_diloco.store.bucket.records import Profile
 
-# These choose a kernel, and not what it computes.
+# These list the parameters or choose a kernel. They don't change what the optimizer computes.
 _NOT_COMPARED = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
 
 
 def profile_of(optimizers: Sequence[Optimizer], front_end: FrontEnd, is_fresh: bool) -> Profile:
-    """Schedulers move a group's values, so only an optimizer that `is_fresh` shows more than it was built with."""
+    """Build this site's profile.
+
+    Schedulers change the values of a parameter group, so those are included only if the optimizers are fresh.
+    The optimizers' defaults and each group's initial learning rate are always included.
+    """
     settings = {}
     for index, optimizer in enumerate(optimizers):
         label = f"optimizer {index}" if len(optimizers) > 1 else "the optimizer"
         settings[label] = type(optimizer).__name__
-        own = {key: value for key, value in optimizer.defaults.items() if key not in _NOT_COMPARED}
-        settings |= {f"{key} of {label}": _literal(value) for key, value in own.items()}
+        defaults = {key: value for key, value in optimizer.defaults.items() if key not in _NOT_COMPARED}
+        settings |= {f"{key} of {label}": _literal(value) for key, value in defaults.items()}
         for number, group in enumerate(optimizer.param_groups):
-            values = {key: group[key] for key in own.keys() & group.keys() if is_fresh}
-            values |= {"lr": group["initial_lr"]} if "initial_lr" in group else {}
+            values = {key: group[key] for key in defaults.keys() & group.keys()} if is_fresh else {}
+            if "initial_lr" in group:
+                values["lr"] = group["initial_lr"]
             settings |= {f"{key} of group {number} of {label}": _literal(value) for key, value in values.items()}
     return Profile(settings, {str(key): _literal(value) for key, value in front_end.hyperparameters.items()})
 
 
-def contrast(theirs: Profile, own: Profile, there: str) -> str:
-    """In words, and empty if they agree in all that both state."""
-    both = [its.optimizers | its.hyperparameters for its in (theirs, own)]
-    first, second = ({key: value for key, value in its.items() if key in both[0] and key in both[1]} for its in both)
-    return differences(first, second, (there, "here"))
+def contrast(other: Profile, own: Profile, there: str) -> str:
+    """Describe how two profiles differ in the entries that both have. Return "" if they agree."""
+    other_values = other.optimizers | other.hyperparameters
+    own_values = own.optimizers | own.hyperparameters
+    return differences(
+        {key: value for key, value in other_values.items() if key in own_values},
+        {key: value for key, value in own_values.items() if key in other_values},
+        (there, "here"),
+    )
 
 
 def hyperparameters_in(profile: Profile) -> tuple[dict[str, Any], list[str]]:
-    """The values, and the names of those that were no literals."""
+    """Return the hyperparameters that are stored as literals, and the names of the others."""
     values = {}
     for name, text in profile.hyperparameters.items():
         with suppress(ValueError, SyntaxError):
@@ -56,4 +68,4 @@ def _literal(value: Any) -> str:
 
 
 def _plain(value: Any) -> Any:
-    return {key: _plain(its) for key, its in value.items()} if isinstance(value, Mapping) else value
+    return {key: _plain(item) for key, item in value.items()} if isinstance(value, Mapping) else value

@@ -26,8 +26,13 @@ Url = str | os.PathLike
 Options = dict[str, Any] | None
 
 _STATUS = (
-    *("step", "steps_per_second", "loss", "pseudo_gradient_norm"),
-    *("upload_seconds", "download_seconds", "waiting_seconds"),
+    "step",
+    "steps_per_second",
+    "loss",
+    "pseudo_gradient_norm",
+    "upload_seconds",
+    "download_seconds",
+    "waiting_seconds",
 )
 
 
@@ -46,7 +51,10 @@ def is_run(url: Url, storage_options: Options = None) -> bool:
 
 
 def describe_run(url: Url, storage_options: Options = None, verify: bool = True) -> dict[str, Any]:
-    """Return plain values. With `verify`, "problems" says what is damaged, and "bytes" gives the bucket's size."""
+    """Describe a run as a dict of plain values.
+
+    With `verify`, "problems" lists what is damaged, and "bytes" gives the size of all the run's files.
+    """
 
     def describe(run: ReadableRun) -> dict[str, Any]:
         if not verify:
@@ -57,7 +65,7 @@ def describe_run(url: Url, storage_options: Options = None, verify: bool = True)
 
 
 def describe_sites(url: Url, storage_options: Options = None) -> dict[int, dict[str, Any]]:
-    """Return what each replica's newest job last said. Telling a dead job from a live one takes three heartbeats."""
+    """Return the last status of each replica's newest job. Detecting a dead job takes three heartbeat periods."""
     files, run = _open(url, storage_options)
     seen = run.heartbeats(int(match[0]) for match in files.names("replicas", r"\d+"))
     living = living_sites(files.clock, seen, run.heartbeats, beats=3)
@@ -91,7 +99,7 @@ def read_global_weights(url: Url, storage_options: Options = None) -> dict[str, 
 
 
 def read_settings(url: Url, storage_options: Options = None) -> dict[str, Any]:
-    """Return the settings under which the run goes on."""
+    """Return the run's current settings."""
     return _read_live(url, storage_options, lambda run: run.overview().newest.plan.settings, is_sound=bool)
 
 
@@ -121,7 +129,10 @@ def _open(url: Url, storage_options: Options) -> tuple[RunFiles, ReadableRun]:
 
 
 def _read_live(url: Url, options: Options, read: Callable[[ReadableRun], T], is_sound: Callable[[T], bool]) -> T:
-    """A reader doesn't hold up a live run's clean-up. So it starts again if files were cleaned up while it read."""
+    """Call `read` on a run that may be live.
+
+    Clean-up doesn't wait for readers. So a read that finds damage is repeated if the floor has risen meanwhile.
+    """
     files, run = _open(url, options)
     for _ in range(4):
         floor = files.floor()
@@ -132,10 +143,11 @@ def _read_live(url: Url, options: Options, read: Callable[[ReadableRun], T], is_
 
 
 def _facts(run: ReadableRun) -> dict[str, Any]:
-    overview, model = run.overview(), run.model
+    overview = run.overview()
+    model = run.model
     last, plan = overview.newest
     members = [member.replica for member in overview.last_sync.manifest.members]
-    # The recent shares count from the oldest snapshot, which lies between one and two intervals back.
+    # Recent shares count from the oldest snapshot, which is between one and two snapshot intervals old.
     earlier_totals = [*overview.oldest_snapshot.manifest.totals, *[0] * len(last.totals)]
     recent = [now - then for now, then in zip(last.totals, earlier_totals, strict=False)]
     limit = plan.settings.get("max_steps", -1)

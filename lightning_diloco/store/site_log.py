@@ -1,4 +1,4 @@
-"""What a site tells its operator: in its log, and through its heartbeat in `inspect`."""
+"""Reports to a site's operator, in the log and in the heartbeat that `inspect` shows."""
 
 import logging
 import math
@@ -14,18 +14,21 @@ from lightning_diloco.store.profiles import contrast
 from lightning_diloco.store.protocol.site import Site
 
 log = logging.getLogger("lightning_diloco")
-# Batches may differ between sites, but hardly by this factor.
-_UNLIKE_BATCHES = 16
+# Batch sizes may differ between sites, but a factor this large suggests that they count different things.
+_SUSPICIOUS_BATCH_RATIO = 16
 
 
 class SiteLog:
-    """For a job's first rank. Each warning is given once."""
+    """Logs a site's warnings without repeating them, and updates its status. It runs on a job's first rank."""
 
     def __init__(self, site: Site, profile: Profile) -> None:
-        self._site, self._profile, self._activity = site, profile, site.files.activity
-        self._url, self._replica = site.files.store.url(), site.replica
+        self._site = site
+        self._profile = profile
+        self._activity = site.files.activity
+        self._url = site.files.store.url()
+        self._replica = site.replica
         self.checksum = sha256_checksum(profile.dump())[-8:]
-        self._given: set[object] = {self.checksum}
+        self._seen: set[object] = {self.checksum}
         self._status: dict[str, Any] = {}
         self._missed = self._cut_short = 0
 
@@ -35,7 +38,9 @@ class SiteLog:
     def note_joined(self, run: RunRecord, head: RunPosition) -> None:
         last = head.manifest
         if report := contrast(run.profile, self._profile, "at the run's start"):
-            warnings.warn(f"Replica {self._replica} trains otherwise than the run began: {report}.", stacklevel=1)
+            warnings.warn(
+                f"Replica {self._replica} trains with other settings than the run began with: {report}.", stacklevel=1
+            )
         if last.final:
             warnings.warn(
                 f"NOTHING WILL BE TRAINED: the run at {self._url} has already ended at step {last.step}. The model "
@@ -67,9 +72,11 @@ class SiteLog:
                 self._compare_batches(own, other)
 
     def note_missed(self) -> None:
-        """For a sync that was decided without this site."""
+        """Count a sync that was decided without this site, and warn if a slow link is the cause."""
         self._missed += 1
-        up, down, grace = self._activity.latest["upload"], self._activity.latest["download"], self._site.options.grace
+        up = self._activity.latest["upload"]
+        down = self._activity.latest["download"]
+        grace = self._site.options.grace
         if self._missed > 1 and up + down > grace / 2:
             self._warn(
                 "missed",
@@ -79,10 +86,11 @@ class SiteLog:
             )
 
     def note_cut_short(self, head: RunPosition) -> None:
-        """For a round that this site has ended early to keep up."""
+        """Count a round that this site has ended early to keep up, and warn if a slow link is the cause."""
         self._cut_short += 1
         pace = min((marker.pace for marker in head.manifest.attending if marker.pace), default=0.0)
-        seconds, schedule = self._activity.latest["download"], head.plan.schedule
+        seconds = self._activity.latest["download"]
+        schedule = head.plan.schedule
         if self._cut_short > 2 and pace and seconds > max(0.25, pace * schedule.steps_between_syncs / 2):
             steps = math.ceil(seconds / pace)
             self._warn(
@@ -95,12 +103,12 @@ class SiteLog:
 
     def _compare_profiles(self, replica: int) -> None:
         with suppress(DamagedError):
-            theirs = self._site.files.record(Profile, _profile_name(replica))
-            if theirs and (report := contrast(theirs, self._profile, f"at replica {replica}")):
+            profile = self._site.files.record(Profile, _profile_name(replica))
+            if profile and (report := contrast(profile, self._profile, f"at replica {replica}")):
                 log.warning(f"DiLoCo: replicas {replica} and {self._replica} train differently: {report}.")
 
     def _compare_batches(self, own: Marker, other: Marker) -> None:
-        if max(own.batch, other.batch) >= _UNLIKE_BATCHES * min(own.batch, other.batch) > 0:
+        if max(own.batch, other.batch) >= _SUSPICIOUS_BATCH_RATIO * min(own.batch, other.batch) > 0:
             self._warn(
                 ("batch", other.replica),
                 f"replica {other.replica} counts {other.batch:g} samples a step and rank, this one {own.batch:g}. "
@@ -112,8 +120,8 @@ class SiteLog:
             log.warning(f"DiLoCo: {text}")
 
     def _is_new(self, key: object) -> bool:
-        is_new = key not in self._given
-        self._given.add(key)
+        is_new = key not in self._seen
+        self._seen.add(key)
         return is_new
 
 

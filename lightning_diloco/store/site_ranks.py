@@ -1,4 +1,4 @@
-"""Keeps a site's ranks together while their threads deal with the store."""
+"""Keeps a site's ranks in step while their background threads use the store."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -21,25 +21,31 @@ from lightning_diloco.tasks import LongWait
 
 T = TypeVar("T")
 _SITE_FLAGS = [flag for flag in Flag if flag != Flag.STOP]
-# How long a pre-empted site still waits for a sync, which lets one complete whose replicas are all there.
+# How long a pre-empted site keeps waiting for a sync. This lets the sync finish if all replicas are already there.
 _LEAVE_AFTER_SECONDS = 2.0
 
 
 class SiteRanks(SingleRank):
     def __init__(self, groups: Groups, site: Site, requests: Requests) -> None:
         super().__init__(site.files.clock)
-        self._context, self._link, self._timeout = groups.replica, groups.replica_link, groups.timeout
-        self.rank, self.size, self._site, self._requests = groups.replica.rank, groups.replica.size, site, requests
-        # The flags of all the site's ranks, as of the last call to `agree`. They never go through the store.
+        self._context = groups.replica
+        self._link = groups.replica_link
+        self._timeout = groups.timeout
+        self.rank = groups.replica.rank
+        self.size = groups.replica.size
+        self._site = site
+        self._requests = requests
+        # The flags of all the site's ranks, as of the last call to `agree`. Other sites never see them.
         self.flags = Flag.NONE
         self.begin_waiting(Flag.NONE)
 
     def begin_waiting(self, leave_on: Flag) -> None:
-        """The waits that follow end if one of these flags is raised."""
-        self._leave_on, self._began_at = leave_on, time.monotonic()
+        """Make the following waits raise `PreemptedError` if one of the flags in `leave_on` is set."""
+        self._leave_on = leave_on
+        self._began_at = time.monotonic()
 
     def agree(self, *values: int) -> list[int]:
-        """The largest of each value over the ranks."""
+        """Return the maximum of each value over the ranks, and update `flags`."""
         own = self._requests()
         votes = torch.tensor([*(own & flag for flag in _SITE_FLAGS), *values], dtype=torch.int64, device="cpu")
         self._context.all_reduce(votes, "max").wait()
@@ -57,25 +63,34 @@ class SiteRanks(SingleRank):
         self._link.send_receive(sends, receives).wait()
 
     def wait(self, future: "Future[Any] | None", meanwhile: Callable[[], None] | None = None) -> Any:
-        """`timeout` counts from the last slice that any rank has moved, and leaves out what the grace time bounds."""
-        activity, timeout = self._site.files.activity, self._timeout.total_seconds()
+        """Wait for every rank's future, and return this rank's result.
+
+        `timeout` counts from the last slice that any rank has moved. Bounded waits, such as the grace time, add to it.
+        """
+        activity = self._site.files.activity
+        timeout = self._timeout.total_seconds()
         first_notice = min(self._site.options.grace + 1, timeout / 2, tasks.NOTICE_SECONDS)
-        long_wait = LongWait(waiter := f"replica {self._site.replica}", first_notice)
-        moved_at, slices = time.monotonic(), activity.totals["slices"]
+        waiter = f"replica {self._site.replica}"
+        long_wait = LongWait(waiter, first_notice)
+        moved_at = time.monotonic()
+        slices = activity.totals["slices"]
         while True:
             is_busy = future is not None and not wait([future], timeout=0.1).done
             has_failed = future is not None and not is_busy and future.exception() is not None
-            now, before, slices = time.monotonic(), slices, activity.totals["slices"]
+            now = time.monotonic()
+            slices_before = slices
+            slices = activity.totals["slices"]
             is_overdue = is_busy and now > max(moved_at, activity.waiting_until) + timeout
             may_leave = now - self._began_at > _LEAVE_AFTER_SECONDS
-            anyone_busy, *agreed = self.agree(is_busy, has_failed, slices > before, is_overdue, may_leave)
+            anyone_busy, *agreed = self.agree(is_busy, has_failed, slices > slices_before, is_overdue, may_leave)
             anyone_failed, has_moved, is_over, leaves = agreed
             if anyone_failed:
                 self._raise(future.exception() if future and has_failed else None)
             if not anyone_busy:
                 return future and future.result()
             if has_moved:
-                moved_at, long_wait = now, LongWait(waiter, first_notice)
+                moved_at = now
+                long_wait = LongWait(waiter, first_notice)
             elif is_over:
                 self._raise(self._timed_out() if is_overdue else None)
             elif is_busy:
@@ -86,7 +101,10 @@ class SiteRanks(SingleRank):
                 meanwhile()
 
     def _raise(self, error: BaseException | None) -> None:
-        """Those that the protocol handles must keep their class on every rank, and give way to all others."""
+        """Raise one rank's error on all ranks.
+
+        DamagedError and DivergedError keep their class, because callers handle them. Any other error takes priority.
+        """
 
         def raise_other() -> BaseException | None:
             if isinstance(error, DamagedError | DivergedError | None):

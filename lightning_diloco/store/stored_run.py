@@ -22,7 +22,7 @@ from lightning_diloco.weights.buffers import NamedTensors
 
 class RunOverview(NamedTuple):
     newest: RunPosition
-    # After the last sync. It differs from `newest` once the run has ended.
+    # The position after the last sync. It differs from `newest` once the run has ended.
     last_sync: RunPosition
     newest_snapshot: RunPosition
     oldest_snapshot: RunPosition
@@ -30,7 +30,7 @@ class RunOverview(NamedTuple):
 
 
 class StoredValues(NamedTuple):
-    """The parameters and buffers after `step`. If those are not the run's newest, `obstacle` says why."""
+    """The parameters and buffers after `step`. If they are not the run's newest, `obstacle` says why."""
 
     by_name: NamedTensors
     step: int
@@ -38,7 +38,7 @@ class StoredValues(NamedTuple):
 
 
 class ReadableRun(Protocol):
-    """A run of any format version, in today's terms."""
+    """A run of any format version, presented in the terms of the current version."""
 
     format_version: int
     model: RunModel
@@ -57,7 +57,7 @@ class ReadableRun(Protocol):
 
 
 class StoredRun:
-    """A run of today's format version."""
+    """A run of the current format version."""
 
     format_version = records.VERSION
 
@@ -69,13 +69,18 @@ class StoredRun:
         self.hparams_name = run.hparams_name
 
     def overview(self) -> RunOverview:
-        snapshots, newest = self._files.snapshots(self._run), self._files.newest_head(self._run)
+        snapshots = self._files.snapshots(self._run)
+        newest = self._files.newest_head(self._run)
         last_sync = newest.manifest
         if last_sync.final:
             with suppress(DamagedError):
                 last_sync = self._files.manifest(last_sync.index - 1) or last_sync
         return RunOverview(
-            newest, RunPosition(last_sync, newest.plan), snapshots[0].head, snapshots[-1].head, snapshots[0].size
+            newest=newest,
+            last_sync=RunPosition(last_sync, newest.plan),
+            newest_snapshot=snapshots[0].head,
+            oldest_snapshot=snapshots[-1].head,
+            snapshot_bytes=snapshots[0].size,
         )
 
     def problems(self) -> list[str]:
@@ -103,13 +108,16 @@ class StoredRun:
         return heartbeats(self._files, replicas)
 
     def values(self) -> StoredValues:
-        files, model, ranks = self._files, self.model, SingleRank(self._files.clock)
+        files = self._files
+        model = self.model
+        ranks = SingleRank(self._files.clock)
         frozen = self._frozen_values()
         whole = WholeTensors(model, frozen)
         state = RunState(model, ranks, whole.hold, None, torch.device("cpu"))
         state.start_from({}, self._run.frozen)
         history = History(files, SliceTransfers(files), ranks, state)
-        snapshots, goal = files.snapshots(self._run), files.newest_head(self._run)
+        snapshots = files.snapshots(self._run)
+        goal = files.newest_head(self._run)
         obstacle = ""
         for snapshot in snapshots:
             try:
@@ -129,16 +137,18 @@ class StoredRun:
         return StoredValues(frozen | state.buffers | weights, reached.manifest.step, "" if is_newest else obstacle)
 
     def _frozen_values(self) -> NamedTensors:
-        files, model = self._files, self.model
+        files = self._files
+        model = self.model
         found: NamedTensors = {}
         for record in files.sound_records(FrozenSet, "frozen"):
-            slices, names = model.frozen_slices(record.parameters), model.named(record.parameters)
+            slices = model.frozen_slices(record.parameters)
+            names = model.named(record.parameters)
             values = {name: torch.empty(model.size(name), dtype=model.dtypes[name].to_real()) for name in names}
-            file_names = [records.slice_name(record.folder, each.number) for each in slices]
+            file_names = [records.slice_name(record.folder, slice_.number) for slice_ in slices]
             with suppress(DamagedError):
-                for each, data in zip(slices, files.clock.map(files.read_slice, file_names), strict=True):
-                    flat = payloads.unpack_values(data, each.dtype)
-                    for span in each.spans:
+                for slice_, data in zip(slices, files.clock.map(files.read_slice, file_names), strict=True):
+                    flat = payloads.unpack_values(data, slice_.dtype)
+                    for span in slice_.spans:
                         values[span.name][span.in_tensor] = flat[span.in_buffer]
                 found |= values
         return found

@@ -1,4 +1,4 @@
-"""The exchange of a site. Each rank holds its share of the outer state, and moves its share of the slices."""
+"""The transport of a site. Each rank holds its share of the outer state, and moves its share of the slices."""
 
 import math
 import time
@@ -49,7 +49,7 @@ from lightning_diloco.weights.segment import Ownership
 
 @dataclass(frozen=True)
 class _PendingSync:
-    """A sync that has left lives in the store, so a save neither waits for it nor keeps it."""
+    """A sync that has been started. It lives in the store, so a save neither waits for it nor includes it."""
 
     result: Callable[[], SyncResult]
 
@@ -72,11 +72,16 @@ class StoreTransport:
     ) -> None:
         if len(set(groups.world.gather_objects((store.replica, store.replicas)))) > 1:
             raise ValueError("The ranks of this job differ in `replica` or `replicas`. They number jobs, not ranks.")
-        self._optimizers, self._groups, self.settings, self._front_end = optimizers, groups, settings, front_end
-        self.replica, self.replicas, self._schedule = store.replica, store.replicas, settings.schedule
-        # Not staged: an upload is encoded at its start, so overlap needs no second copy of the pseudo-gradient.
+        self._optimizers = optimizers
+        self._groups = groups
+        self.settings = settings
+        self._front_end = front_end
+        self.replica = store.replica
+        self.replicas = store.replicas
+        self._schedule = settings.schedule
+        # An upload is encoded as soon as its sync starts, so overlap needs no second copy of the pseudo-gradient.
         self.weights = GlobalWeights(model, parameters, groups, settings, Ownership(0, 1, sends_updates=False))
-        self.guard = OutlierGuard(None)  # the run's own is a part of its manifests
+        self.guard = OutlierGuard(None)  # the state of the run's real guard is in the manifests
         options = SiteOptions(
             replica=store.replica,
             min_replicas=store.min_replicas,
@@ -86,29 +91,32 @@ class StoreTransport:
         )
         self._site = Site(RunFiles(Folder(store.url, store.storage_options), Clock()), options, uuid.uuid4().hex)
         self._ranks = SiteRanks(groups, self._site, front_end.requests)
-        self._pacer, self._is_first = Pacer(self._site, self._schedule.steps_between_syncs), groups.rank == 0
-        # What the model has been given: the place in the run, once the site has joined, its digests and its buffers.
+        self._pacer = Pacer(self._site, self._schedule.steps_between_syncs)
+        self._is_first = groups.rank == 0
+        # The position, digests and buffers last handed to the model. The position is None until the site has joined.
         self._head: RunPosition | None = None
         self._digests: list[str] = []
         self._buffers: NamedTensors = {}
-        # By fragment, the steps since it last became `G`.
+        # By fragment: the number of steps since its local weights were last set to `G`.
         self._steps_since: dict[int, int] = {}
         self._reported: Counter[str] = Counter()
-        self._is_hurried = self._is_lagging = False
+        self._is_cut_short = self._is_lagging = False
         self._idle_since: float | None = None
 
     def join(self, step: int, settings: Mapping[str, Any]) -> SyncResult:
-        profile = profile_of(
-            self._optimizers, self._front_end, is_fresh=not (step or self._front_end.first_global_step())
-        )
+        is_fresh = not (step or self._front_end.first_global_step())
+        profile = profile_of(self._optimizers, self._front_end, is_fresh)
         self._site_log = SiteLog(self._site, profile)
-        self._ranks.begin_waiting(Flag.PREEMPT)  # a requeue waits for a step to save
+        self._ranks.begin_waiting(Flag.PREEMPT)  # a requeue doesn't end this wait, because its save needs a step
         joining = Joining(self._site, self._ranks, self.weights, self._groups, self.settings, step)
         changed = joining.enter({"replicas": self.replicas, **settings}, profile, self._front_end)
-        self.settings, self._schedule = joining.settings, joining.settings.schedule
+        self.settings = joining.settings
+        self._schedule = joining.settings.schedule
         self.weights.follow_rule(self.settings.rule)
-        self._follower, self._state = joining.follower, joining.state
-        self._local_state, self._base = joining.local_state, joining.base
+        self._follower = joining.follower
+        self._state = joining.state
+        self._local_state = joining.local_state
+        self._base = joining.base
         self._ranks.on_first(self._site_log.publish_profile)
         self._follower.serve(self._answer_others, self._site_log.note_missed if self._is_first else lambda: None)
         head = self._follower.head
@@ -116,9 +124,9 @@ class StoreTransport:
             self._site.files.clock.spawn(self._watch)
             self._site_log.note_joined(self._follower.run, head)
         self._steps_since = {} if step else dict.fromkeys(range(self._schedule.fragments), 0)
-        # What still equals the run's weights keeps the local steps of the site's checkpoint.
+        # A fragment whose `G` already equals the run's keeps the local steps from the site's checkpoint.
         fragments = {head.plan.fragment_of[name] for name in changed}
-        result = self._hand_over(set(range(self._schedule.fragments)) if head.manifest.step > step else fragments)
+        result = self._update_model(set(range(self._schedule.fragments)) if head.manifest.step > step else fragments)
         if result.fragments:
             self.weights.clear_error_feedback()
         return result
@@ -130,18 +138,23 @@ class StoreTransport:
             gather_or_raise(self._groups.replica, self._site.lease.check)
         if is_needed:
             self._answer_others()
-        self._is_hurried, self._idle_since = bool(closing_step), time.perf_counter()
+        self._is_cut_short = bool(closing_step)
+        self._idle_since = time.perf_counter()
         return PeerProgress(closing_step, bool(closing_step or has_results), self._ranks.flags)
 
     def start(self, planned: PlannedSync, contribution: Contribution) -> _PendingSync:
-        state, head, uploads = self._state, self._follower.head, Spool()
+        state = self._state
+        head = self._follower.head
+        uploads = Spool()
         segments = self.weights.fragments[planned.fragment]
         moving = {name for segment in segments for name in segment.names if name not in segment.frozen_names}
-        by_rank = self._ranks.gather(
-            (contribution._replace(changed_buffers={}), moving, bool(contribution.changed_buffers))
-        )
-        contributions, moved = [its[0] for its in by_rank], state.model.mask(set().union(*(its[1] for its in by_rank)))
-        marker, square = self._marker(planned, contributions), 0.0
+        own = contribution._replace(changed_buffers={}), moving, bool(contribution.changed_buffers)
+        by_rank = self._ranks.gather(own)
+        contributions = [rank_contribution for rank_contribution, _, _ in by_rank]
+        moved = state.model.mask(set().union(*(names for _, names, _ in by_rank)))
+        has_changed_buffers = any(has_changed for _, _, has_changed in by_rank)
+        marker = self._marker(planned, contributions)
+        square = 0.0
         if planned.ending is Ending.UNDO_MOMENTUM:
             marker = replace(marker, moved=moved)
         if not marker.exclusion:
@@ -149,9 +162,7 @@ class StoreTransport:
             square = self._local_state.encode(state, state.model.sync_slices(moved, head.plan), uploads)
             share_bytes = sum(segment.weights.nbytes for segment in self.weights.segments)
             self._site.transfers.limit_memory(share_bytes, max(uploads.sizes.values(), default=1))
-            changed = (
-                self._local_state.whole_buffers(contribution.changed_buffers) if any(its[2] for its in by_rank) else {}
-            )
+            changed = self._local_state.whole_buffers(contribution.changed_buffers) if has_changed_buffers else {}
             if changed:
                 uploads.put(0, pack({"buffer": changed}))
             marker = replace(marker, moved=moved, has_buffers=bool(changed))
@@ -161,14 +172,17 @@ class StoreTransport:
             loss = {"loss": marker.loss_sum / marker.loss_count} if marker.loss_count else {}
             speed = 1 / marker.pace if marker.pace else None
             self._site_log.note_status(steps_per_second=speed, pseudo_gradient_norm=math.sqrt(square), **loss)
-            if self._is_hurried:
+            if self._is_cut_short:
                 self._site_log.note_cut_short(head)
-        self._pacer.note_transfer(self._follower.start_sync(planned.number, marker, uploads, slices, self._is_hurried))
-        self._is_lagging, self._idle_since = self._is_hurried, time.perf_counter()
+        self._pacer.note_transfer(
+            self._follower.start_sync(planned.number, marker, uploads, slices, self._is_cut_short)
+        )
+        self._is_lagging = self._is_cut_short
+        self._idle_since = time.perf_counter()
         return _PendingSync(partial(self._complete, planned, marker, size))
 
     def end(self, step: int) -> SyncResult:
-        """Ends the run for all sites. One that is out of time only leaves it."""
+        """End the run for all sites. A site that has only run out of time leaves the run instead."""
         if self._head is None:
             return SyncResult(self._schedule.syncs_by(step), step)
         self._ranks.agree()
@@ -179,7 +193,7 @@ class StoreTransport:
         return result
 
     def describe_traffic(self, steps: int, bytes_sent: float) -> list[str]:
-        """Collective."""
+        """Return the summary's lines on the replicas' shares and this site's traffic. Collective."""
         totals = self._head.manifest.totals if self._head else []
         shares = (f"replica {replica} {total / (sum(totals) or 1):.0%}" for replica, total in enumerate(totals))
         traffic = sum(self._ranks.gather(self._site.files.activity.totals.copy()), Counter[str]())
@@ -200,19 +214,24 @@ class StoreTransport:
             self._follower.leave()
 
     def _observe(self, step: int, next_sync: int) -> tuple[int, bool, bool, bool]:
-        """On the first rank: the step to jump to, and whether results wait, the job is fenced, or others need it."""
+        """Return what the first rank knows for `poll`. The other ranks return zeros.
+
+        The values are the step to jump to, whether results are ready to apply, whether another job has taken the
+        lease, and whether other sites have sent requests.
+        """
         if not self._is_first or self._head is None:
             return 0, False, False, False
         if self._idle_since is not None:
             self._pacer.note_step(time.perf_counter() - self._idle_since)
-        self._pacer.announce()  # only now, so that nobody waits for a site that can't step
+        self._pacer.announce()  # only after a step, so that nobody waits for a site that can't train
         # With overlap, a site that lags might never reach the step at which a sync is due.
         has_results = self._is_lagging and next_sync > self._head.manifest.next_sync and not self._pacer.is_transferring
         is_needed = bool(self._site.lease.requests)
         return self._pacer.closing_step(next_sync, step), has_results, self._site.lease.is_lost, is_needed
 
     def _answer_others(self) -> None:
-        follower, requests = self._follower, self._site.lease.requests
+        follower = self._follower
+        requests = self._site.lease.requests
         if request := self._ranks.share(requests.popleft() if requests else None):
             if request.parameters:
                 self._base.give(follower.run, self._state.model.named(request.parameters))
@@ -220,25 +239,29 @@ class StoreTransport:
                 follower.snapshots.start(follower.run, follower.head)
 
     def _marker(self, planned: PlannedSync, contributions: Sequence[Contribution]) -> Marker:
-        head, state, topology = self._follower.head, self._state, self._groups.topology
+        head = self._follower.head
+        state = self._state
+        topology = self._groups.topology
         # The ranks of a pipeline or a tensor group have all seen the same batches.
         readers = [contributions[rank] for rank in topology.partition(["data"])[0]]
-        headers, samples = (
-            [contribution.header for contribution in contributions],
-            sum(contribution.samples for contribution in readers),
-        )
+        headers = [contribution.header for contribution in contributions]
+        samples = sum(contribution.samples for contribution in readers)
         movement = Movement.of_all(header.movement for header in headers)
         names = [n for n in state.model.named(head.manifest.tracked) if head.plan.fragment_of[n] == planned.fragment]
         if not state.is_intact(names):
-            base, exclusion = "", DIFFERENT
-        elif self._follower.is_under_way(planned.fragment):  # its `G` is about to move
-            base, exclusion = "", EMPTY
+            base = ""
+            exclusion = DIFFERENT
+        elif self._follower.is_under_way(planned.fragment):  # an earlier sync is about to change this fragment's `G`
+            base = ""
+            exclusion = EMPTY
         else:
             base = state.digests(head)[planned.fragment]
-            exclusion = DIVERGED if not all(header.finite for header in headers) else "" if samples else EMPTY
+            exclusion = "" if samples else EMPTY
+            if not all(header.finite for header in headers):
+                exclusion = DIVERGED
         is_stopping = planned.is_closing or any(header.flags & Flag.STOP for header in headers)
         is_leaving = any(header.flags & Flag.OUT_OF_TIME for header in headers)
-        # Not known for a round that began before the site's checkpoint.
+        # This is 0 for a round that began before the site's checkpoint, whose length is not known.
         steps = self._steps_since.get(planned.fragment, 0)
         return Marker(
             self.replica,
@@ -259,7 +282,8 @@ class StoreTransport:
 
     def _complete(self, planned: PlannedSync, own: Marker, bytes_sent: int) -> SyncResult:
         result = self._follow(partial(self._follower.complete, planned.number))
-        manifest, notes = self._follower.head.manifest, self._state.notes
+        manifest = self._follower.head.manifest
+        notes = self._state.notes
         if manifest.final:
             return result
         members = [member for member in manifest.members if member.replica not in notes.damaged]
@@ -267,7 +291,8 @@ class StoreTransport:
             self.weights.clear_error_feedback()
         diverged = {m.replica for m in (*manifest.left_out, own) if m.exclusion == DIVERGED}
         totals = self._site.files.activity.totals.copy()
-        spent, self._reported = totals - self._reported, totals
+        spent = totals - self._reported
+        self._reported = totals
         carried = sum(self._ranks.gather(spent["sync bytes up"] + spent["sync bytes down"]))
         paces = {marker.replica: marker.pace for marker in manifest.attending if marker.pace}
         sync = SyncReport(
@@ -288,27 +313,33 @@ class StoreTransport:
         return replace(result, sync=sync)
 
     def _follow(self, action: Callable[[], None], fragments: Collection[int] = ()) -> SyncResult:
-        """Let the follower move `G`, and hand the model what has moved."""
+        """Run an action of the follower, and then pass the fragments whose `G` has changed to the model."""
         self._ranks.begin_waiting(Flag.PREEMPT | Flag.REQUEUE)
         try:
             action()
-        except (PreemptedError, TimeoutError):  # the site will save, and `x` must not lag behind a `G` that has moved
-            result = self._hand_over(self._moved_fragments())
+        except (PreemptedError, TimeoutError):
+            # The site is about to save, so `x` must catch up with any `G` that has already changed.
+            result = self._update_model(self._moved_fragments())
             self.weights.apply(result.fragments, result.buffers)
             raise
-        return self._hand_over({*fragments, *self._moved_fragments()})
+        return self._update_model({*fragments, *self._moved_fragments()})
 
     def _moved_fragments(self) -> set[int]:
         assert self._head is not None
-        head, count = self._follower.head, self._schedule.fragments
+        head = self._follower.head
+        count = self._schedule.fragments
         passed = range(self._head.manifest.next_sync, head.manifest.next_sync)[:count]
         digests = zip(self._digests, self._state.digests(head), strict=False)
         repaired = {fragment for fragment, (before, now) in enumerate(digests) if before != now}
         return {*map(self._schedule.fragment_of, passed), *repaired}
 
-    def _hand_over(self, fragments: set[int]) -> SyncResult:
-        """Make `G` this rank's share of `x`. The loop then spreads it, and adopts the buffers."""
-        head, state = self._follower.head, self._state
+    def _update_model(self, fragments: set[int]) -> SyncResult:
+        """Copy these fragments' `G` into this rank's share of `x`.
+
+        The loop then spreads `x` to the other ranks, and adopts the buffers in the result.
+        """
+        head = self._follower.head
+        state = self._state
         new = {name: value for name, value in state.buffers.items() if value is not self._buffers.get(name)}
         buffers = self._local_state.own_buffers(self._ranks.share(new))
         if head.manifest.final:
@@ -321,7 +352,9 @@ class StoreTransport:
         if self._is_first and head != self._head:
             self._site_log.note_head(head, state.notes.damaged if self._head else frozenset())
             self._pacer.wake()
-        self._head, self._digests, self._buffers = head, state.digests(head), state.buffers
+        self._digests = state.digests(head)
+        self._buffers = state.buffers
+        self._head = head
         self._idle_since = self._idle_since and time.perf_counter()
         last = head.manifest
         is_ending = last.final or any(marker.stop for marker in last.attending)

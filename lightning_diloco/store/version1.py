@@ -1,6 +1,6 @@
-"""Reads a bucket of format version 1, and migrates it to today's format at the same URL.
+"""Reads a bucket of format version 1, and migrates it to the current format at the same URL.
 
-In version 1, every site applied every upload whole. Only `open_run` and `migrate` are used elsewhere.
+In version 1, every site downloaded and applied all uploads in full. Only `open_run` and `migrate` are used elsewhere.
 """
 
 import hashlib
@@ -57,7 +57,7 @@ Content = dict[str, Any]
 
 @dataclass
 class _Version1Record(BucketRecord):
-    """It is sealed like today's records. Its fields stay a plain dict."""
+    """A record of version 1. It has a checksum like a current record, but its fields stay a plain dict."""
 
     VERSION: ClassVar[int] = 1
 
@@ -70,13 +70,13 @@ class _Version1Record(BucketRecord):
 
 @dataclass
 class Version1State:
-    """Flat `G` and the outer optimizer's state by parameter name, and the global buffers, after `manifest`."""
+    """The state after `manifest`: flat `G` and the outer optimizer's state by parameter name, and the buffers."""
 
     manifest: Content
     weights: NamedTensors
     buffers: NamedTensors
     optimizer: dict[str, OptimizerState] = field(default_factory=dict)
-    # Why it is not the run's newest, if it isn't.
+    # Why this is not the run's newest state, or "" if it is.
     trouble: str = ""
 
     @property
@@ -95,13 +95,16 @@ class Version1Run:
         self.profile = Profile()
         run = self._content(records.RUN)
         assert run is not None
-        self._origin, self._frozen_checksum, self.model = run["origin"], run["frozen_checksum"], RunModel(run["model"])
+        self._origin = run["origin"]
+        self._frozen_checksum = run["frozen_checksum"]
+        self.model = RunModel(run["model"])
         self.plan = RunPlan(run["settings"], run["model"]["fragment_of"], slice_mb=8)
         self._codec = CODECS[self.plan.settings["compression"]]()
 
     def snapshots(self) -> list[Content]:
-        """Newest first."""
-        floor, found = self._files.floor(), [self._origin]
+        """List the snapshots that clean-up has kept and whose records are intact, newest first."""
+        floor = self._files.floor()
+        found = [self._origin]
         for match in self._files.names("snapshots", r"\d+-\d+-\d+\.json"):
             with suppress(DamagedError):
                 found += filter(None, [self._content(f"snapshots/{match[0]}")])
@@ -110,7 +113,10 @@ class Version1Run:
         raise DamagedError(f"{self._files.store.url()} has no snapshot left.")
 
     def manifests(self, problems: list[str]) -> tuple[list[Content], int]:
-        """From the newest snapshot's on, as far as they are sound, and the index of the first that doesn't exist."""
+        """Return the intact manifests from the newest snapshot's on, and the index of the first missing manifest.
+
+        Damaged manifests are skipped, and reported in `problems`.
+        """
         found = [self.snapshots()[0]["manifest"]]
         for index in count(found[0]["index"] + 1):
             try:
@@ -135,7 +141,9 @@ class Version1Run:
     def problems(self) -> list[str]:
         problems: list[str] = []
         manifests, _ = self.manifests(problems)
-        uploads = (partial(self._payload, its, member) for its in manifests[1:] for member in its["members"])
+        uploads = (
+            partial(self._payload, manifest, member) for manifest in manifests[1:] for member in manifest["members"]
+        )
         reads: list[Callable[[], object]] = [partial(self._load, self.snapshots()[0]), self.frozen, *uploads]
         for read in reads:
             try:
@@ -145,14 +153,17 @@ class Version1Run:
         return problems
 
     def head(self, manifest: Content, tracked: Iterable[str] = ()) -> RunPosition:
-        """In the terms of version 2."""
-        index, step, ended_by = manifest["index"], manifest["step"], manifest["ended_by"]
+        """Convert a manifest of version 1 to a position of version 2."""
+        index = manifest["index"]
+        step = manifest["step"]
+        ended_by = manifest["ended_by"]
         members, left_out = (
             [Marker(m["replica"], 0, m["step"], exclusion=m["excuse"], samples=m["samples"]) for m in manifest[kind]]
             for kind in ("members", "left_out")
         )
         converted = SyncManifest(index, step, index + 1, 0, None, "", members, left_out, manifest["totals"])
-        mask, reason = self.model.mask(set(tracked)), "its training had finished"
+        mask = self.model.mask(set(tracked))
+        reason = "its training had finished"
         return RunPosition(replace(converted, tracked=mask, ended_by=ended_by, reason=reason), self.plan)
 
     def heartbeats(self, replicas: Iterable[int]) -> dict[int, Heartbeat]:
@@ -169,8 +180,9 @@ class Version1Run:
         return payloads.unpack(self._verified(name, self._frozen_checksum))[0].get("frozen", {})
 
     def state(self, own: TorchOuterOptimizer | None) -> Version1State:
-        """The newest that can be rebuilt."""
-        reached, cause = list[Version1State](), ""
+        """Return the newest state that can be rebuilt."""
+        reached = list[Version1State]()
+        cause = ""
         for snapshot in self.snapshots():
             state = None
             try:
@@ -179,8 +191,10 @@ class Version1Run:
                     state = self._after(state, manifest, own)
                 return state
             except DamagedError as error:
-                cause = cause if reached else str(error)
-                reached += [state] if state and not reached else []
+                if not reached:
+                    cause = str(error)
+                    if state:
+                        reached.append(state)
         if not reached:
             raise DamagedError(f"The weights of {self._files.store.url()} can't be rebuilt: {cause}.")
         return replace(reached[0], trouble=cause)
@@ -212,13 +226,18 @@ class Version1Run:
         if manifest["base"] != state.digest:
             raise DamagedError(f"the global weights here differ from the run's at step {state.manifest['step']}")
         samples = [member["samples"] for member in manifest["members"]]
-        weights, optimizer, changes, means = dict(state.weights), dict(state.optimizer), [], dict[str, Tensor]()
+        weights = dict(state.weights)
+        optimizer = dict(state.optimizer)
+        changes = []
+        means = dict[str, Tensor]()
         for member in manifest["members"]:
             groups, notes = payloads.unpack(self._payload(manifest, member))
             changes.append(groups.get("buffer", {}))
-            if thawed := {name for note in notes for name, *_ in note["ranges"]} - weights.keys():
+            if unfrozen := {name for note in notes for name, *_ in note["ranges"]} - weights.keys():
                 frozen = self.frozen() | state.buffers
-                weights |= {name: local_reals(frozen[name]).to(outer_dtype(frozen[name])).flatten() for name in thawed}
+                weights |= {
+                    name: local_reals(frozen[name]).to(outer_dtype(frozen[name])).flatten() for name in unfrozen
+                }
             for position, note in enumerate(notes):
                 values = weights[note["ranges"][0][0]].new_empty(1, note["width"])
                 self._codec.decode(groups["wire"][str(position)], values)
@@ -227,21 +246,29 @@ class Version1Run:
                     if name not in means:
                         means[name] = torch.zeros_like(weights[name])
                     means[name][start:stop].add_(values[0, offset : offset + stop - start])
-        for name, update in (means | self._transformed(manifest["index"], means)).items():
+        for name, update in (means | self._merged_matrices(manifest["index"], means)).items():
             optimizer[name] = deepcopy(optimizer.get(name, {}))
             rule_to_replay(self.plan, own).update(update, weights[name], optimizer[name], manifest["step"])
             weights[name] = descend(weights[name], update, out=update)
-        changed, persistent = {name for its in changes for name in its}, self.model.description["tensors"].keys()
+        changed = {name for member_changes in changes for name in member_changes}
+        persistent = self.model.description["tensors"].keys()
         kept = (self.frozen() if changed & persistent - state.buffers.keys() else {}) | state.buffers
         weighted = zip(buffers.with_unchanged(changes, kept), samples, strict=True)
         merged = buffers.merge(weighted, sum(samples), kept, persistent.__contains__)
         return Version1State(manifest, weights, state.buffers | merged, optimizer)
 
-    def _transformed(self, index: int, means: NamedTensors) -> NamedTensors:
-        """The matrices as their mergers published them. Of each part, the first sound attempt counts."""
-        rule, wires, found = rule_of(self.plan.settings), dict[str, Tensor](), {}
+    def _merged_matrices(self, index: int, means: NamedTensors) -> NamedTensors:
+        """Return the matrices as their mergers published them, and merge any that are missing.
+
+        For each part, the first intact attempt counts.
+        """
+        rule = rule_of(self.plan.settings)
+        wires = dict[str, Tensor]()
+        found = {}
         names = [name for name in means if self.model.row_blocks(name, rule)]
-        for match in self._files.names(records.sync_folder(index), r"part-\d+-\d+\.merged") if names else ():
+        if not names:
+            return {}
+        for match in self._files.names(records.sync_folder(index), r"part-\d+-\d+\.merged"):
             checksum, _, data = (self._files.read(f"{records.sync_folder(index)}/{match[0]}") or b"").partition(b"\n")
             if checksum == records.sha256_checksum(data).encode():
                 wires = payloads.unpack(data)[0]["wire"] | wires
@@ -282,22 +309,29 @@ def migrate(
         return
     try:
         check(old)
-        _carry_over(site, old, old_files, optimizer, profile)
+        _convert(site, old, old_files, optimizer, profile)
     except DamagedError:
-        if old_files.version() == 1:  # or else another job has finished the migration meanwhile
+        if old_files.version() == 1:  # otherwise another job has finished the migration meanwhile
             raise
     site.files.carried_over()
 
 
-def _carry_over(
+def _convert(
     site: Site, old: Version1Run, old_files: RunFiles, optimizer: TorchOuterOptimizer | None, profile: Profile
 ) -> None:
-    """For a job's first rank, which holds the whole state meanwhile, as it did then. Several jobs may do it at once."""
-    files, ranks = site.files, SingleRank(site.files.clock)
+    """Write the run's state in the current format, and then replace `run.json`.
+
+    This runs on a job's first rank, which holds the whole state in memory, as it did in version 1.
+    Several jobs may do this at once.
+    """
+    files = site.files
+    ranks = SingleRank(site.files.clock)
     manifests, index = old.manifests([])
-    state, frozen = old.state(optimizer), old.frozen()
+    state = old.state(optimizer)
+    frozen = old.frozen()
     head = old.head(manifests[-1], state.weights)
-    head = head.after_lost(index - 1) if head.next_index < index else head
+    if head.next_index < index:
+        head = head.after_lost(index - 1)
     if state.trouble:
         log.warning(f"DiLoCo: {state.trouble}. The run falls back to its state at step {state.manifest['step']}.")
 
@@ -307,7 +341,7 @@ def _carry_over(
     converted = RunState(old.model, ranks, whole.hold, optimizer, torch.device("cpu"))
     converted.start_from(state.buffers, {})
     files.carried_over()
-    # No job has this incarnation, and no other that carries the run over is likely to.
+    # No real job has such a high incarnation, and another job that migrates the run is unlikely to draw the same.
     incarnation = 10**9 + int(site.token, 16) % 10**9
     origin = SnapshotWriter(site, ranks, converted, incarnation).upload(head)
     digests = digests_of(((name, local_reals(value)) for name, value in frozen.items()), ranks)
@@ -321,7 +355,7 @@ def _carry_over(
 
 def _store_frozen(files: RunFiles, old: Version1Run, frozen: NamedTensors, record: FrozenSet) -> None:
     slices = old.model.frozen_slices(record.parameters)
-    for each in slices:
-        parts = [local_reals(frozen[span.name]).reshape(-1)[span.start : span.stop] for span in each.spans]
-        files.write_slice(records.slice_name(record.folder, each.number), payloads.pack_values(torch.cat(parts)))
+    for slice_ in slices:
+        parts = [local_reals(frozen[span.name]).reshape(-1)[span.start : span.stop] for span in slice_.spans]
+        files.write_slice(records.slice_name(record.folder, slice_.number), payloads.pack_values(torch.cat(parts)))
     files.write(f"{record.folder}.json", replace(record, slices=len(slices)).dump())

@@ -1,4 +1,4 @@
-"""Reads and writes a run's files, and outlasts a store that fails for a while."""
+"""Reads and writes a run's files, and keeps retrying while the store is down."""
 
 import math
 import re
@@ -18,10 +18,10 @@ from lightning_diloco.store.bucket import records
 from lightning_diloco.store.bucket.records import MissingError, R, RunPosition, RunRecord, Snapshot, SyncManifest
 
 T = TypeVar("T")
-# What a job can post to a sync. Of one job's posts, the last in this order counts.
+# The kinds of file that a job can post to a sync. If a job has posted several, the last in this order counts.
 COMING, LEFT, READY = _KINDS = "coming", "left", "ready"
-# Where a run that was carried over from version 1 keeps its own files.
-_CARRIED_OVER = "v2/"
+# The subfolder for the new files of a run that was migrated from version 1.
+_MIGRATED_PREFIX = "v2/"
 
 
 class Store(Protocol):
@@ -39,10 +39,10 @@ class Store(Protocol):
 
 @dataclass
 class SyncListing:
-    """One listing of a sync's folder."""
+    """What one listing of a sync's folder shows."""
 
     decided: bool = False
-    # By replica: the newest incarnation that has posted, and what.
+    # By replica: the newest incarnation that has posted, and the kind of its post.
     latest: dict[int, tuple[int, str]] = field(default_factory=dict)
     # By replica: the newest incarnation that has left.
     left: dict[int, int] = field(default_factory=dict)
@@ -50,17 +50,23 @@ class SyncListing:
     merged: set[int] = field(default_factory=set)
 
     def of_kind(self, kind: str) -> dict[int, int]:
-        return {replica: incarnation for replica, (incarnation, its) in sorted(self.latest.items()) if its == kind}
+        """Return the incarnation of each replica whose latest post is of this kind."""
+        return {
+            replica: incarnation for replica, (incarnation, posted) in sorted(self.latest.items()) if posted == kind
+        }
 
 
 class Activity:
-    """What a rank has moved, and what it waits for."""
+    """Records what a rank has transferred, and what it is waiting for."""
 
     def __init__(self, clock: Clock) -> None:
-        self._clock, self._lock = clock, threading.Lock()
-        # Until `waiting_until`, the wait is bound to last.
-        self._waiting_for, self._trouble, self.waiting_until = "the store", "", -math.inf
-        # Slices and their bytes, and the seconds of each part of a sync: in all, and the last time.
+        self._clock = clock
+        self._lock = threading.Lock()
+        self._waiting_for = "the store"
+        self._trouble = ""
+        # The time at which a bounded wait ends at the latest. `timeout` doesn't count the time before it.
+        self.waiting_until = -math.inf
+        # Counts of slices and bytes, and the seconds of each phase of a sync: the sums, and the latest amounts.
         self.totals: Counter[str] = Counter()
         self.latest: Counter[str] = Counter()
 
@@ -69,9 +75,10 @@ class Activity:
         return f"the store ({self._trouble})" if self._trouble else self._waiting_for
 
     def will_wait(self, what: str, seconds: float = 0) -> None:
-        """`seconds` are the most that it can last, if it is bounded."""
+        """Record what the rank waits for next. If the wait is bounded, `seconds` is the longest that it can last."""
         now = self._clock.now()
-        self._waiting_for, self.waiting_until = what, now + seconds if seconds else min(self.waiting_until, now)
+        self._waiting_for = what
+        self.waiting_until = now + seconds if seconds else min(self.waiting_until, now)
 
     def note_trouble(self, error: str) -> None:
         self._trouble = error
@@ -89,7 +96,11 @@ class Activity:
 
 
 class RunFiles:
-    """With `outlasts_failures`, a failed request is repeated until the clock stops. `store` itself soon gives up."""
+    """Reads and writes the records and slices of one run.
+
+    With `outlasts_failures`, a failed request is retried until the clock stops.
+    Requests made directly on `store` give up after a few tries.
+    """
 
     def __init__(
         self, store: Store, clock: Clock, outlasts_failures: bool = True, activity: Activity | None = None
@@ -101,8 +112,8 @@ class RunFiles:
         self._prefix = ""
 
     def carried_over(self) -> None:
-        """Keep clear of the files of version 1 from now on."""
-        self._prefix = _CARRIED_OVER
+        """Use the subfolder of a migrated run from now on, which leaves the files of version 1 untouched."""
+        self._prefix = _MIGRATED_PREFIX
 
     def path(self, name: str) -> str:
         return (self._prefix + name).rstrip("/")
@@ -126,7 +137,10 @@ class RunFiles:
     def remove_folder(self, name: str) -> None:
         def walk(folder: str) -> Iterator[str]:
             for child, entry in sorted(self._request(self._store.entries, self.path(folder)).items()):
-                yield from walk(f"{folder}/{child}") if entry["type"] == "directory" else [f"{folder}/{child}"]
+                if entry["type"] == "directory":
+                    yield from walk(f"{folder}/{child}")
+                else:
+                    yield f"{folder}/{child}"
 
         list(self.clock.map(self.remove, walk(name)))
         self._request(self._store.remove, self.path(name), True)
@@ -139,17 +153,17 @@ class RunFiles:
         data = self.read(name)
         if data is None:
             raise MissingError(f"{name} is missing")
-        if data[-4:] != _seal(name, memoryview(data)[:-4]):
+        if data[-4:] != _slice_crc(name, memoryview(data)[:-4]):
             raise DamagedError(f"{name} is damaged")
         self._count("down", name, data)
         return memoryview(data)[:-4]
 
     def write_slice(self, name: str, data: Chunk) -> None:
-        self.write(name, data, _seal(name, data))
+        self.write(name, data, _slice_crc(name, data))
         self._count("up", name, data)
 
     def create_slice(self, name: str, data: Chunk) -> bool:
-        has_won = self.create(name, data, _seal(name, data))
+        has_won = self.create(name, data, _slice_crc(name, data))
         self._count("up", name, data)
         return has_won
 
@@ -158,6 +172,8 @@ class RunFiles:
         return None if data is None else kind.parse(data, name)
 
     def sound_records(self, kind: type[R], folder: str) -> list[R]:
+        """Read the records in a folder, and skip any that are damaged."""
+
         def read(match: re.Match[str]) -> R | None:
             with suppress(DamagedError):
                 return self.record(kind, f"{folder}/{match[0]}")
@@ -176,18 +192,21 @@ class RunFiles:
         return run
 
     def manifest(self, index: int) -> SyncManifest | None:
-        """The decision, if there is one yet."""
+        """Return manifest `index`, or None if it has not been created yet."""
         manifest = self.record(SyncManifest, records.manifest_name(index))
         self.require_kept(index)
         return manifest
 
     def require_kept(self, index: int) -> None:
-        """Call after reading: below the floor, a job that slept may have created a deleted file anew."""
+        """Raise DamagedError if clean-up has passed sync `index`.
+
+        Call this after reading a sync's file. Below the floor, a job that slept may have created a removed file again.
+        """
         if self.floor() > index:
             raise DamagedError(f"sync {index} has been cleaned up")
 
     def floor(self) -> int:
-        """Syncs and snapshots below this index are void."""
+        """Return the index below which syncs and snapshots are invalid, because clean-up may have removed them."""
         return max((int(match[1]) for match in self.names("snapshots", r"(\d+)\.floor")), default=0)
 
     def posts(self, index: int) -> SyncListing:
@@ -195,23 +214,24 @@ class RunFiles:
         by_jobs = (match for match in found if match[3] in _KINDS)
         posts = sorted((int(match[2]), _KINDS.index(match[3]), int(match[1])) for match in by_jobs)
         return SyncListing(
-            any(match[1] is None for match in found),
-            {replica: (incarnation, _KINDS[kind]) for incarnation, kind, replica in posts},
-            {replica: incarnation for incarnation, kind, replica in posts if _KINDS[kind] == LEFT},
-            {int(match[1]) for match in found if match[3] == "merged"},
+            decided=any(match[1] is None for match in found),
+            latest={replica: (incarnation, _KINDS[kind]) for incarnation, kind, replica in posts},
+            left={replica: incarnation for incarnation, kind, replica in posts if _KINDS[kind] == LEFT},
+            merged={int(match[1]) for match in found if match[3] == "merged"},
         )
 
     def snapshots(self, run: RunRecord) -> list[Snapshot]:
-        """Those from the floor on whose records are whole, newest first."""
+        """List the snapshots that clean-up has kept and whose records are intact, newest first."""
         while True:
-            floor, found = self.floor(), [run.origin, *self.sound_records(Snapshot, "snapshots")]
+            floor = self.floor()
+            found = [run.origin, *self.sound_records(Snapshot, "snapshots")]
             if kept := [snapshot for snapshot in reversed(found) if snapshot.index >= floor]:
                 return kept
             if self.floor() == floor:
                 raise DamagedError(f"{self.store.url()} has no snapshot left")
 
     def newest_head(self, run: RunRecord) -> RunPosition:
-        """Where the run stands, whether or not all that led there can still be read."""
+        """Return the run's newest position, even if some of the manifests that led there are damaged."""
 
         def read(index: int) -> SyncManifest | bool | None:
             try:
@@ -243,13 +263,13 @@ class RunFiles:
         self.clock.sleep(0)
 
 
-def _seal(name: str, data: Chunk) -> bytes:
-    """It covers the name too, so that a slice can't stand in for another."""
+def _slice_crc(name: str, data: Chunk) -> bytes:
+    """Return the CRC-32 of a slice's name and data. Including the name detects a slice stored as another one."""
     return zlib.crc32(data, zlib.crc32(name.encode())).to_bytes(4, "little")
 
 
 def probe(store: Store, token: str) -> None:
-    """Refuse a store on which two sites could both win a sync."""
+    """Raise unless the store enforces create-if-absent writes. Without them, two sites could both decide a sync."""
     name = f"probe-{token}"
     try:
         enforced = store.create(name, b"first") and not store.create(name, b"second")

@@ -1,7 +1,8 @@
 """The JSON files in a run's bucket.
 
-A run is a sequence of manifests, each a sync, a change of settings or an end. A job is one start of a replica, and its
-incarnation counts these starts. File names are built from numbers, never read from a record.
+A run is a sequence of manifests. Each manifest records a sync, a change of settings or the end of the run.
+A job is one start of a replica, and its incarnation is the count of that replica's starts.
+File names are always built from numbers, and never read from a record.
 """
 
 import hashlib
@@ -19,13 +20,17 @@ from lightning_diloco.storage.records import DamagedError, Record
 VERSION = 2
 RUN = "run.json"
 # Why a replica that came to a sync is not one of its members.
-DIVERGED, OUTLIER, DIFFERENT, DAMAGED, EMPTY = "diverged", "outlier", "different", "damaged", "empty"
+DIVERGED = "diverged"
+OUTLIER = "outlier"
+DIFFERENT = "different"
+DAMAGED = "damaged"
+EMPTY = "empty"
 
 R = TypeVar("R", bound=Record)
 
 
 class MissingError(DamagedError):
-    """A slice is not there, or not yet."""
+    """A slice is not in the store. It may still be written later."""
 
 
 def sha256_checksum(data: bytes) -> str:
@@ -76,7 +81,7 @@ def version_of(run: bytes) -> int:
 
 @dataclass
 class BucketRecord(Record):
-    """Its file has a checksum, so that a changed digit is noticed as surely as a truncation."""
+    """A record with a checksum, so that a changed digit is detected as reliably as a truncated file."""
 
     VERSION: ClassVar[int] = VERSION
 
@@ -88,7 +93,7 @@ class BucketRecord(Record):
     @classmethod
     @override
     def _unseal(cls, document: dict[str, Any], url: str) -> dict[str, Any]:
-        # The version of run.json is the whole run's, so another one here can only be damage.
+        # The whole run has the version of run.json, so a different version here can only be damage.
         if document["version"] != cls.VERSION or document["checksum"] != checksum_of(document["content"]):
             raise DamagedError(f"{url} is damaged")
         return document["content"]
@@ -96,28 +101,29 @@ class BucketRecord(Record):
 
 @dataclass
 class Marker(BucketRecord):
-    """Says that a job's upload is complete, or why it has none."""
+    """Announces that a job's upload for a sync is complete, or says why the job has no upload."""
 
     replica: int
     incarnation: int
     step: int
-    # The digest of the fragment's state that the job started from, and whether it got there by skipping damage.
+    # The digest of the fragment's state that the job started from.
     base: str = ""
+    # Whether the job reached that state by skipping damaged files.
     is_fallback: bool = False
     exclusion: str = ""
-    # The parameters that take part, as a mask, and whether buffers come with them.
+    # The mask of the parameters in the upload, and whether the upload also has buffers.
     moved: str = "0"
     has_buffers: bool = False
     samples: Any = 0
-    # For one step of one data rank.
+    # The number of samples in one step of one data rank.
     batch: float = 0.0
-    # Seconds a step, or 0 if not known yet.
+    # Seconds per step, or 0 if not known yet.
     pace: float = 0.0
     # Why the job asks the run to end, if it does.
     stop: str = ""
     loss_sum: float = 0.0
     loss_count: int = 0
-    # A checksum of the job's first batch, or 0 if its data is known to be its own.
+    # A checksum of the job's first batch, or 0 if the job's data is known to differ from the other jobs'.
     first_batch: int = 0
     # The fields of a `Movement`, if the job measures it.
     movement: list[Any] = field(default_factory=list)
@@ -127,7 +133,7 @@ class Marker(BucketRecord):
 
 @dataclass
 class RunPlan(BucketRecord):
-    """What live sites must agree on. A manifest can replace it."""
+    """The settings on which all live sites must agree. A manifest can replace the plan."""
 
     settings: dict[str, Any]
     fragment_of: dict[str, int]
@@ -144,7 +150,7 @@ class RunPlan(BucketRecord):
 
 @dataclass
 class SyncManifest(BucketRecord):
-    """One decision. That of a sync has a `fragment`, a change has a `plan`, and an end has `ended_by`."""
+    """One decision of the run. A sync sets `fragment`, a change of settings `plan`, and an end `ended_by`."""
 
     index: int
     step: int
@@ -152,12 +158,14 @@ class SyncManifest(BucketRecord):
     next_sync: int
     author: int = 0
     fragment: int | None = None
-    # The digest of the state that it applies to: the fragment's, or at an end the whole. May be empty.
+    # The digest of the state to which the manifest applies: of one fragment for a sync, and of all for an end.
+    # It may be empty.
     base: str = ""
     members: list[Marker] = field(default_factory=list)
-    # Those that came but don't count, each with its `exclusion`.
+    # The jobs that came to the sync but are not members. Each marker's `exclusion` says why.
     left_out: list[Marker] = field(default_factory=list)
-    # For the whole run: each replica's accepted samples, the parameters that have a `G`, and the guard's memory.
+    # These cover the whole run so far: the samples accepted from each replica, the mask of the parameters that have
+    # a `G`, and the history of the outlier guard.
     totals: list[int | float] = field(default_factory=list)
     tracked: str = "0"
     accepted: list[Any] = field(default_factory=list)
@@ -174,13 +182,13 @@ class SyncManifest(BucketRecord):
         return self.members + self.left_out
 
     def following(self, author: int, **changes: Any) -> "SyncManifest":
-        """The next one, with what this one hands down."""
+        """Return the next manifest. It inherits this one's step, sync number and run-wide fields, then `changes`."""
         kept: dict[str, Any] = {"totals": list(self.totals), "tracked": self.tracked, "accepted": self.accepted}
         return replace(SyncManifest(self.index + 1, self.step, self.next_sync, author), **kept | changes)
 
 
 class RunPosition(NamedTuple):
-    """A place in the run: after `manifest`, where `plan` holds."""
+    """A position in the run: the last manifest, and the plan that is in force after it."""
 
     manifest: SyncManifest
     plan: RunPlan
@@ -191,7 +199,7 @@ class RunPosition(NamedTuple):
 
     @property
     def ending(self) -> Ending:
-        """Whether the sync that led here is its fragment's last, because a site has asked the run to end."""
+        """The ending that the last sync applies. A sync has one only if a site has asked the run to end."""
         last = self.manifest
         if not (RULES[self.plan.settings["merge"]].has_ending and any(marker.stop for marker in last.attending)):
             return Ending.NONE
@@ -201,7 +209,7 @@ class RunPosition(NamedTuple):
         return RunPosition(manifest, manifest.plan or self.plan)
 
     def after_lost(self, index: int) -> "RunPosition":
-        """As if the manifests up to `index`, which can't be read, were syncs."""
+        """Return the position after manifest `index`, assuming that the unreadable manifests up to it were syncs."""
         last = self.manifest
         next_sync = last.next_sync + index - last.index
         step = max(last.step, self.plan.schedule.step_of(next_sync - 1))
@@ -210,16 +218,16 @@ class RunPosition(NamedTuple):
 
 @dataclass
 class Snapshot(BucketRecord):
-    """Names a folder of slices with the whole outer state after `manifest`."""
+    """Describes a folder of slices that hold the whole outer state after `manifest`."""
 
     replica: int
     incarnation: int
     serial: int
     manifest: SyncManifest
     plan: RunPlan
-    # One for each fragment.
+    # One digest for each fragment.
     digests: list[str]
-    # The outer optimizer's tensors, the number of files, and their size.
+    # The keys of the outer optimizer's tensors, the number of slice files, and their total size in bytes.
     keys: list[str]
     slices: int
     size: int
@@ -230,7 +238,7 @@ class Snapshot(BucketRecord):
 
     @property
     def index(self) -> int:
-        """The first manifest that it lacks."""
+        """The index of the first manifest that the snapshot doesn't include."""
         return self.manifest.index + 1
 
     @property
@@ -240,7 +248,7 @@ class Snapshot(BucketRecord):
 
 @dataclass
 class Profile(BucketRecord):
-    """What sites need not share, but usually should. Values are Python literals, or else the name of their type."""
+    """Settings that sites need not share, but usually should. Each value is a Python literal or a type's name."""
 
     optimizers: dict[str, str] = field(default_factory=dict)
     hyperparameters: dict[str, str] = field(default_factory=dict)
@@ -248,7 +256,7 @@ class Profile(BucketRecord):
 
 @dataclass
 class RunRecord(BucketRecord):
-    """What never changes in a run, and the state that it began with."""
+    """The facts that never change in a run, and the snapshot that the run began with."""
 
     model: dict[str, Any]
     origin: Snapshot
@@ -259,13 +267,13 @@ class RunRecord(BucketRecord):
     hparams_name: str | None = None
     # The Trainer's `global_step` at the run's step 0, if known.
     first_global_step: int | None = None
-    # Whether it continues a run of version 1, whose files it leaves in place.
+    # Whether this run continues a run of version 1, whose files stay in place.
     is_carried_over: bool = False
 
 
 @dataclass
 class FrozenSet(BucketRecord):
-    """Names a folder of slices with the values of some frozen parameters."""
+    """Describes a folder of slices that hold the values of some frozen parameters."""
 
     replica: int
     incarnation: int
@@ -280,7 +288,7 @@ class FrozenSet(BucketRecord):
 
 @dataclass
 class StateRequest(BucketRecord):
-    """Asks a live site for these frozen parameters, or without any for a snapshot."""
+    """Asks a live site to store the frozen parameters in the mask, or a snapshot if the mask is empty."""
 
     parameters: str = ""
 
@@ -297,5 +305,5 @@ class Heartbeat(BucketRecord):
     loading: int | None = None
     has_state: bool = False
     left: bool = False
-    # For `inspect`.
+    # The figures that `inspect` shows.
     status: dict[str, Any] = field(default_factory=dict)

@@ -14,16 +14,21 @@ from lightning_diloco.comm.buckets import MB
 from lightning_diloco.comm.parts import Span
 from lightning_diloco.store.bucket.records import RunPlan
 
-# Every codec's block divides it.
+# A slice's size is a multiple of this, which every codec's block size divides.
 _MULTIPLE = 256
-# Enough slices that those under way are a small part of the model, unless they would be too small to be worth a
-# request. In values. Past `_MOST` they grow instead, so that one listing shows them all.
-_USUAL, _MOST, _SMALL, _SMALLEST = 64, 900, 2**18, 2**14
+# With this many slices, the slices being transferred at any time are a small part of the model.
+_USUAL_COUNT = 64
+# Slices grow rather than exceed this count, so that one listing shows them all.
+_MAX_COUNT = 900
+# Fewer than the usual count are made if a slice would have fewer values than this, too few to be worth a request.
+_SMALL_SLICE_VALUES = 2**18
+# The count is rounded up to a multiple of the mergers only if each merger gets at least this many values.
+_MIN_VALUES_PER_MERGER = 2**14
 _DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 
 
 class Slice(NamedTuple):
-    # From 1. Number 0 is for buffers and whatever else can't be cut.
+    # Numbers start at 1. Slice 0 is for the buffers and anything else that can't be cut.
     number: int
     dtype: torch.dtype
     spans: tuple[Span, ...]
@@ -34,24 +39,30 @@ class Slice(NamedTuple):
 
 
 def union(*masks: str) -> str:
+    """Return the mask of the parameters that are in any of the masks."""
     return f"{reduce(or_, (int(mask, 16) for mask in masks), 0):x}"
 
 
 class RunModel:
-    """A model by its description. A mask is a set of its parameters: one bit for each, in hexadecimal."""
+    """The run's model, known only from its description: the names, shapes and dtypes of its tensors.
+
+    A mask is a set of the model's parameters, written as a hexadecimal number with one bit for each parameter.
+    """
 
     def __init__(self, description: Mapping[str, Any]) -> None:
-        self.description, tensors = description, description["tensors"]
+        self.description = description
+        tensors = description["tensors"]
         self.names = sorted(tensors.keys() - set(description["buffers"]))
         self.dtypes = {name: _DTYPES[dtype] for name, (_, dtype) in tensors.items()}
         # A complex value counts as two real ones.
         self.shapes = {name: (*tensors[name][0], *[2] * self.dtypes[name].is_complex) or (1,) for name in self.names}
-        self._cut = lru_cache(maxsize=256)(self._cut_anew)
+        self._cut = lru_cache(maxsize=256)(self._cut_uncached)
 
     def mask(self, names: Collection[str]) -> str:
         return f"{sum(1 << bit for bit, name in enumerate(self.names) if name in names):x}"
 
     def named(self, mask: str) -> list[str]:
+        """Return the names of the parameters in a mask."""
         bits = int(mask, 16)
         return [name for bit, name in enumerate(self.names) if bits >> bit & 1]
 
@@ -74,18 +85,19 @@ class RunModel:
         return self._cut(mask, 8, 1, "mean", False)
 
     def frozen_slices(self, mask: str) -> list[Slice]:
-        """In the parameters' own types."""
+        """Cut frozen parameters into slices that keep the parameters' own dtypes."""
         return self._cut(mask, 8, 1, "mean", True)
 
-    def _cut_anew(self, mask: str, cap_mb: float, mergers: int, merge: str, is_raw: bool) -> list[Slice]:
+    def _cut_uncached(self, mask: str, cap_mb: float, mergers: int, merge: str, is_raw: bool) -> list[Slice]:
         def kind(name: str) -> tuple[str, bool]:
             dtype = self.dtypes[name].to_real() if is_raw else self.outer_dtype(name)
             return str(dtype), bool(self.row_blocks(name, RULES[merge]))
 
         names = sorted((name for name in self.named(mask) if self.size(name)), key=kind)
-        size, slices = _slice_size(sum(map(self.size, names)), cap_mb, mergers), list[Slice]()
-        for (dtype, are_matrices), alike in groupby(names, key=kind):
-            for spans in self._fill_whole(alike, size, RULES[merge]) if are_matrices else self._fill(alike, size):
+        size = _slice_size(sum(map(self.size, names)), cap_mb, mergers)
+        slices = list[Slice]()
+        for (dtype, are_matrices), group in groupby(names, key=kind):
+            for spans in self._fill_whole(group, size, RULES[merge]) if are_matrices else self._fill(group, size):
                 slices.append(Slice(len(slices) + 1, _DTYPES[dtype], tuple(spans)))
         return slices
 
@@ -93,18 +105,23 @@ class RunModel:
         filled: list[list[Span]] = []
         used = size
         for name in names:
-            start, total = 0, self.size(name)
+            start = 0
+            total = self.size(name)
             while start < total:
                 if used == size:
                     filled.append([])
                     used = 0
                 stop = min(total, start + size - used)
                 filled[-1].append(Span(name, start, stop, used))
-                start, used = stop, used + stop - start
+                used += stop - start
+                start = stop
         return filled
 
     def _fill_whole(self, names: Iterable[str], size: int, rule: Rule) -> list[list[Span]]:
-        """Each span is one block of a matrix, which is never cut. A block above `size` gets a slice to itself."""
+        """Pack the blocks of matrices into slices, one span for each block.
+
+        A block is never cut, so a block larger than `size` gets a slice to itself.
+        """
         filled: list[list[Span]] = []
         used = size
         for name in names:
@@ -120,8 +137,10 @@ class RunModel:
 
 def slice_count(total: int, cap_mb: float, mergers: int) -> int:
     cap = max(1, int(cap_mb * MB) // 4)
-    count = max(1, min(max(-(-total // cap), min(_USUAL, total // _SMALL)), _MOST))
-    if total // mergers >= _SMALLEST:
+    count_for_cap = -(-total // cap)
+    usual_count = min(_USUAL_COUNT, total // _SMALL_SLICE_VALUES)
+    count = max(1, min(max(count_for_cap, usual_count), _MAX_COUNT))
+    if total // mergers >= _MIN_VALUES_PER_MERGER:
         count += -count % mergers
     return count
 

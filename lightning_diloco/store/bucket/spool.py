@@ -1,4 +1,4 @@
-"""Holds a rank's slices, by number, between the model and the store."""
+"""Holds a rank's slices, by number, on their way between the model and the store."""
 
 import mmap
 import tempfile
@@ -9,51 +9,59 @@ from lightning_diloco.storage.folder import Chunk
 
 
 def mapped(size: int) -> memoryview:
-    """Zeros that go back to the system when dropped. Each thread's heap would keep room for the slices it has seen."""
+    """Allocate `size` zero bytes with mmap, so that the memory returns to the system when it is dropped.
+
+    With ordinary allocations, each thread's heap would keep the memory of the slices that it has handled.
+    """
     return memoryview(mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
 
 
 def joined(*chunks: Chunk) -> memoryview:
-    """In mapped memory. What is there already is not copied."""
+    """Concatenate the chunks in mapped memory. A single chunk that is already mapped is not copied."""
     if len(chunks) == 1 and isinstance(memoryview(chunks[0]).obj, mmap.mmap):
         return memoryview(chunks[0])
-    whole, position = mapped(sum(map(len, chunks))), 0
+    buffer = mapped(sum(map(len, chunks)))
+    position = 0
     for chunk in chunks:
-        whole[position : position + len(chunk)] = chunk
+        buffer[position : position + len(chunk)] = chunk
         position += len(chunk)
-    return whole
+    return buffer
 
 
 class Spool:
-    """In memory."""
+    """Holds slices in memory."""
 
     def __init__(self) -> None:
         self._slices: dict[int, memoryview] = {}
         self.sizes: dict[int, int] = {}
 
     def put(self, number: int, data: Chunk) -> None:
-        self._slices[number], self.sizes[number] = joined(data), len(data)
+        self._slices[number] = joined(data)
+        self.sizes[number] = len(data)
 
     def take(self, number: int) -> memoryview:
         return self._slices.pop(number)
 
 
 class DiskSpool(Spool):
-    """In a temporary file, for a snapshot, which is as large as two models.
+    """Holds slices in a temporary file. It is used for snapshots, which are as large as two models.
 
-    A failure waits for `check`, because the other ranks of the site are in a collective meanwhile.
+    A failed write is raised later, by `check`, because the site's other ranks are in a collective during `put`.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self._file, self._lock = tempfile.TemporaryFile(buffering=0), threading.Lock()  # noqa: SIM115
+        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._lock = threading.Lock()
         weakref.finalize(self, self._file.close)
         self._starts: dict[int, int] = {}
         self._failure: OSError | None = None
 
     def put(self, number: int, data: Chunk) -> None:
         with self._lock:
-            self._starts[number], self.sizes[number], rest = self._file.seek(0, 2), len(data), memoryview(data)
+            self._starts[number] = self._file.seek(0, 2)
+            self.sizes[number] = len(data)
+            rest = memoryview(data)
             try:
                 while rest and not self._failure:
                     rest = rest[self._file.write(rest) :]
@@ -64,7 +72,8 @@ class DiskSpool(Spool):
         self.check()
         with self._lock, open(self._file.fileno(), "rb", closefd=False) as file:
             file.seek(self._starts[number])
-            file.readinto(data := mapped(self.sizes[number]))
+            data = mapped(self.sizes[number])
+            file.readinto(data)
         return data
 
     def check(self) -> None:

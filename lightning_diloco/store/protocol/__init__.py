@@ -1,1 +1,1 @@
-"""How sites reach decisions. It uses neither tensors nor real time, so the tests can simulate it."""
+"""How sites reach decisions. This package uses neither tensors nor real time, so the tests can simulate it."""

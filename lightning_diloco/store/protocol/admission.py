@@ -1,4 +1,4 @@
-"""How a job's first rank gets into a run: it finds or begins it, and brings its settings to the job's own."""
+"""Admits a job to a run: finds or begins the run, and changes the run's settings to the job's if that is allowed."""
 
 import json
 import logging
@@ -18,30 +18,43 @@ from lightning_diloco.store.protocol.site import Site
 log = logging.getLogger("lightning_diloco")
 
 
-def changes(theirs: Mapping[str, Any], own: Mapping[str, Any]) -> str:
-    """In words. A plain loop states no `max_steps`, and then any will do."""
-    stated = {name: value for name, value in theirs.items() if name in own}
+def changes(run_settings: Mapping[str, Any], own: Mapping[str, Any]) -> str:
+    """Describe how a job's settings differ from the run's. Return "" if they agree.
+
+    A setting that the job doesn't state is not compared. For example, a plain loop states no `max_steps`.
+    """
+    stated = {name: value for name, value in run_settings.items() if name in own}
     return differences(stated, json.loads(json.dumps(own)), ("in the run", "here"))
 
 
 def first_manifest(replica: int, plan: RunPlan, step: int, tracked: str) -> SyncManifest:
-    """What a run's first sync follows. Replica 0 is not expected if it has stayed away so long that another begins."""
-    replicas, next_sync = plan.settings["replicas"], plan.schedule.syncs_by(step)
+    """Build the manifest that comes before a run's first sync. It lists the replicas to wait for at that sync.
+
+    If another replica begins the run, replica 0 has already stayed away for the grace time, and is not listed.
+    """
+    replicas = plan.settings["replicas"]
+    next_sync = plan.schedule.syncs_by(step)
     expected = [Marker(other, 0, step, exclusion=EMPTY) for other in range(bool(replica), replicas)]
     return SyncManifest(next_sync - 1, step, next_sync, replica, None, "", [], expected, [0] * replicas, tracked)
 
 
 class Admission:
-    """`plan` is what the job was started with, and `step` that of its checkpoint."""
+    """Runs on a job's first rank. `plan` has the job's own settings, and `step` is the step of its checkpoint."""
 
     def __init__(self, site: Site, plan: RunPlan, step: int, check: Callable[[RunRecord], None]) -> None:
-        self._site, self._files, self._clock = site, site.files, site.files.clock
-        self._plan, self._step, self._check = plan, step, check
-        self._url, self._checksum = site.files.store.url(), records.checksum_of(plan.settings)
+        self._site = site
+        self._files = site.files
+        self._clock = site.files.clock
+        self._plan = plan
+        self._step = step
+        self._check = check
+        self._url = site.files.store.url()
+        self._checksum = records.checksum_of(plan.settings)
 
     def find_run(self) -> RunRecord | None:
-        """Take the replica number. None if this job is to begin the run."""
-        if run := self._files.run():  # a job that is refused must not fence one that was only silent
+        """Acquire the replica's lease and return the run. Return None if this job should begin the run."""
+        # Check before taking the lease, so that a refused job doesn't displace a job that was only silent.
+        if run := self._files.run():
             self._check(run)
             self.require_fit(self._files.newest_head(run))
         self._site.lease.note(settings=self._checksum)
@@ -49,13 +62,16 @@ class Admission:
         return run or self._await_run()
 
     def begin(self, run: RunRecord) -> RunRecord:
-        """Once its origin is uploaded. Returns the run that has won."""
+        """Try to create the run, whose first snapshot must be uploaded already.
+
+        Return the run that is stored, which is another job's if that job was faster.
+        """
         if not self._files.create(records.RUN, run.dump()):
             self._files.remove_folder(run.origin.folder)
         return self._files.run() or run
 
     def settle_plan(self, run: RunRecord) -> RunPlan:
-        """The run's plan, changed first if no live site stands against that."""
+        """Return the run's plan, after changing it to this job's settings if they differ and no live site objects."""
         self._check(run)
         while self.require_fit(head := self._files.newest_head(run)):
             self._site.lease.check()
@@ -67,17 +83,21 @@ class Admission:
         return head.plan
 
     def _await_run(self) -> RunRecord | None:
-        """The run starts from the first replica's weights, unless that one stays away."""
-        grace, last_beat = self._site.options.grace * bool(self._site.replica), None
-        deadline, waits = self._clock.now() + grace, pauses(longest=min(self._site.options.grace / 2, 5))
+        """Wait for replica 0 to begin the run from its weights. Return None if this job is replica 0, or it is away."""
+        grace = self._site.options.grace * bool(self._site.replica)
+        last_beat = None
+        deadline = self._clock.now() + grace
+        waits = pauses(longest=min(self._site.options.grace / 2, 5))
         while True:
             has_syncs = self._files.names("syncs", r"\d+")
             if run := self._files.run():
                 return run
             if has_syncs:
                 raise ValueError(f"{self._url} holds a run's syncs but no {records.RUN}. Use a new URL.")
-            if grace and (beat := newest_heartbeat(self._files, 0)[1]) != last_beat:  # it may be uploading
-                deadline, last_beat = self._clock.now() + grace, beat
+            # Keep waiting while replica 0 is alive, because it may be uploading the first snapshot.
+            if grace and (beat := newest_heartbeat(self._files, 0)[1]) != last_beat:
+                deadline = self._clock.now() + grace
+                last_beat = beat
             if self._clock.now() >= deadline:
                 self._files.activity.will_wait("the store")
                 return None
@@ -85,8 +105,9 @@ class Admission:
             self._clock.sleep(next(waits))
 
     def require_fit(self, head: RunPosition, is_alone: bool = False) -> bool:
-        """Raise unless this job can join. Returns whether the run's settings must change for that."""
-        last, schedule = head.manifest, head.plan.schedule
+        """Raise unless this job can join the run. Return whether the run's settings must be changed first."""
+        last = head.manifest
+        schedule = head.plan.schedule
         report = changes(head.plan.settings, self._plan.settings)
         if self._step >= schedule.step_of(last.next_sync + schedule.fragments) and (report or not last.final):
             raise ValueError(
@@ -101,19 +122,25 @@ class Admission:
             self._files.activity.will_wait("sites with other settings to prove dead", 20)
             if living := living_sites(self._clock, others, partial(heartbeats, self._files)):
                 raise ValueError(
-                    f"{refusal} Replicas {sorted(living)} are alive. Start this site like them, or stop all sites and "
-                    "start them again with the new settings."
+                    f"{refusal} Replicas {sorted(living)} are alive. Start this site with their settings, or stop all "
+                    "sites and start them again with the new settings."
                 )
         return bool(report)
 
     def _extends(self, head: RunPosition) -> bool:
+        """Return whether this job's `max_steps` lets an ended run continue."""
         limits = head.plan.settings.get("max_steps", 0), self._plan.settings.get("max_steps", 0)
-        theirs, own = (math.inf if limit == -1 else limit for limit in limits)
-        # A run without a limit has ended for another reason.
-        return own != theirs and own > head.manifest.step and (own > theirs or theirs == math.inf)
+        run_limit, own_limit = (math.inf if limit == -1 else limit for limit in limits)
+        if own_limit == run_limit or own_limit <= head.manifest.step:
+            return False
+        # A run without a limit has ended for another reason, so any limit beyond its step extends it.
+        return own_limit > run_limit or run_limit == math.inf
 
     def _change(self, head: RunPosition) -> SyncManifest:
-        last, plan, replicas = head.manifest, self._plan, self._plan.settings["replicas"]
+        """Build the manifest that changes the run's settings to this job's."""
+        last = head.manifest
+        plan = self._plan
+        replicas = self._plan.settings["replicas"]
         if plan.schedule.fragments == head.plan.schedule.fragments:
             plan = replace(plan, fragment_of=head.plan.fragment_of)
         is_same_schedule = plan.schedule == head.plan.schedule

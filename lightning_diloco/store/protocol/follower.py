@@ -1,4 +1,4 @@
-"""Keeps a site's outer state up with the run, whatever the site has missed. It knows neither tensors nor real time."""
+"""Keeps a site's outer state up to date with the run, however many syncs the site has missed."""
 
 import logging
 from collections import Counter
@@ -34,22 +34,30 @@ log = logging.getLogger("lightning_diloco")
 
 class _StartedSync(NamedTuple):
     marker: Marker
-    # On the first rank only.
+    # None on all ranks but the first.
     decision: "Future[SyncManifest | None] | None"
     merged: "Future[Spool]"
 
 
 class Follower:
-    """Collective, on the training thread. Transfers and decisions run beside it."""
+    """Starts a site's syncs, and applies the run's manifests to its outer state.
+
+    Its methods are collective and run on the training thread. Transfers and decisions run in the background.
+    """
 
     run: RunRecord
     _plan: RunPlan
 
     def __init__(self, site: Site, ranks: SingleRank, state: ReplayableState, incarnation: int) -> None:
-        self._site, self._ranks, self._state, self.incarnation = site, ranks, state, incarnation
-        self._files, self._clock = site.files, site.files.clock
+        self._site = site
+        self._ranks = ranks
+        self._state = state
+        self.incarnation = incarnation
+        self._files = site.files
+        self._clock = site.files.clock
         self._history = History(site.files, site.transfers, ranks, state)
-        self.snapshots, self.requests = SnapshotWriter(site, ranks, state, incarnation), StateRequests(site)
+        self.snapshots = SnapshotWriter(site, ranks, state, incarnation)
+        self.requests = StateRequests(site)
         self._started: dict[int, _StartedSync] = {}
         self.has_joined = self._is_fallback = False
         self._answer_others: Callable[[], None] = lambda: None
@@ -60,21 +68,33 @@ class Follower:
         return self._history.head
 
     def join(self, run: RunRecord, plan: RunPlan) -> None:
-        self.run, self._plan = run, plan
+        self.run = run
+        self._plan = plan
         self._restore()
         self.has_joined = True
 
     def serve(self, answer_others: Callable[[], None], after_missed: Callable[[], None]) -> None:
-        """`answer_others` is called while a decision is awaited, and `after_missed` for each sync without this site."""
-        self._answer_others, self._after_missed = answer_others, after_missed
+        """Set two callbacks.
+
+        `answer_others` is called while the site waits for a decision.
+        `after_missed` is called for each sync that was decided without this site.
+        """
+        self._answer_others = answer_others
+        self._after_missed = after_missed
 
     def is_under_way(self, fragment: int) -> bool:
-        first, schedule = self.head.manifest.next_sync - self.head.next_index, self._plan.schedule
-        return any(schedule.fragment_of(first + index) == fragment for index in self._started)
+        index_to_sync = self.head.manifest.next_sync - self.head.next_index
+        schedule = self._plan.schedule
+        return any(schedule.fragment_of(index + index_to_sync) == fragment for index in self._started)
 
     def start_sync(self, sync: int, marker: Marker, uploads: Spool, slices: int, is_late: bool) -> "Future[Spool]":
-        """Start a sync. `slices` counts the uploads of all ranks. The result is done when `complete` needs no wait."""
-        site, transfers, is_first = self._site, self._site.transfers, self._ranks.rank == 0
+        """Start a sync in the background. `slices` is the number of slices that all ranks upload together.
+
+        The returned future completes when `complete` can apply the sync without waiting.
+        """
+        site = self._site
+        transfers = self._site.transfers
+        is_first = self._ranks.rank == 0
         index = self.head.next_index + sync - self.head.manifest.next_sync
         marker = replace(marker, incarnation=self.incarnation, is_fallback=self._is_fallback)
         folder = records.job_folder(index, site.replica, self.incarnation)
@@ -104,14 +124,15 @@ class Follower:
             is_own = manifest and any(m.replica == site.replica for m in manifest.members)
             return self._history.fetch(RunPosition(manifest, self._plan), bool(is_own)) if manifest else Spool()
 
-        decided, uploaded = site.decided(index), self._clock.submit(upload)
-        self._started[index] = _StartedSync(
-            marker, self._clock.submit(decide) if is_first else None, merged := self._clock.submit(fetch)
-        )
+        decided = site.decided(index)
+        uploaded = self._clock.submit(upload)
+        decision = self._clock.submit(decide) if is_first else None
+        merged = self._clock.submit(fetch)
+        self._started[index] = _StartedSync(marker, decision, merged)
         return merged
 
     def complete(self, sync: int) -> None:
-        """Apply the syncs up to `sync`. A site that came too late for it catches up."""
+        """Apply the syncs up to and including `sync`. If the site came too late for it, catch up with the run."""
         while self.head.manifest.next_sync <= sync and not self.head.manifest.final:
             self._apply_started()
         if not self._is_attending:
@@ -138,7 +159,7 @@ class Follower:
             self.snapshots.write_last(self.run, self.head)
 
     def leave(self) -> None:
-        """Not collective."""
+        """Tell the other sites not to wait for this site. Not collective."""
         if self.has_joined:
             self._site.leave(min([self._site.head.next_index, *self._started]))
 
@@ -147,12 +168,13 @@ class Follower:
         return any(marker.replica == self._site.replica for marker in self.head.manifest.attending)
 
     def _apply_started(self) -> None:
-        before, index = self.head, self.head.next_index
+        before = self.head
+        index = self.head.next_index
         started = self._started[index]
         try:
             manifest = self._ranks.share(self._ranks.wait(started.decision, self._answer_others))
             if manifest is None:
-                self._settle_doubt(index, started)
+                self._reload_and_decide(index, started)
                 return
             if started.marker.exclusion == DIFFERENT:
                 raise DamagedError("its own global weights are damaged")
@@ -161,48 +183,51 @@ class Follower:
             self._reload(error)
             return
         overdue = self._site.transfers.overdue
-        for its in self._ranks.gather(dict(overdue)):
-            overdue.update({replica: at for replica, at in its.items() if at == index})
-        self._arrive()
+        for rank_overdue in self._ranks.gather(dict(overdue)):
+            overdue.update({replica: at for replica, at in rank_overdue.items() if at == index})
+        self._note_new_head()
         if not self._is_attending and not manifest.final:
             self._after_missed()
         self._snapshot_if_due(before)
 
-    def _settle_doubt(self, index: int, started: _StartedSync) -> None:
-        self._warn(f"the sites' global weights differ. Replica {self._site.replica} reloads its own, in case.")
-        self._restore(doubt=index)
+    def _reload_and_decide(self, index: int, started: _StartedSync) -> None:
+        """Handle a sync at which no state had a majority: rebuild the state from a snapshot, and decide again."""
+        self._warn(f"the sites' global weights differ. Replica {self._site.replica} reloads its own as a precaution.")
+        self._restore(suspect_index=index)
         if self.head.next_index == index and not self.head.manifest.final:
             digest = self._state.digests(self.head)[self._plan.schedule.fragment_of(self.head.manifest.next_sync)]
             decide = partial(self._site.decide, index, started.marker, digest)
             self._started[index] = started._replace(decision=started.decision and self._clock.submit(decide))
 
     def _apply_decided(self) -> bool:
+        """Apply the next manifest if it exists, and return whether it was applied."""
         try:
             if manifest := self._history.next_manifest():
                 self._history.advance(manifest)
-                self._arrive()
+                self._note_new_head()
         except DamagedError as error:
             self._reload(error)
             return False
         return manifest is not None
 
-    def _arrive(self) -> None:
+    def _note_new_head(self) -> None:
         head = self.head
         if report := changes(head.plan.settings, self._plan.settings):
             raise ValueError(
                 f"Other sites have changed the settings of the run at {self._files.store.url()} while this one was "
-                f"silent: {report}. Start this site again like them."
+                f"silent: {report}. Start this site again with their settings."
             )
         self._site.reach(head)
         self._started = {index: started for index, started in self._started.items() if index >= head.next_index}
 
     def _snapshot_if_due(self, before: RunPosition) -> None:
-        manifest, replica = self.head.manifest, self._site.replica
+        manifest = self.head.manifest
+        replica = self._site.replica
         turn, rest = divmod(manifest.next_sync, self._site.options.rounds_per_snapshot * self._plan.schedule.fragments)
         is_wanted = (
             rest == 0
             or any(marker.exclusion == DIFFERENT for marker in manifest.left_out)
-            # Without a snapshot, a newcomer would need the frozen values, the old settings or what was lost.
+            # Without a new snapshot, a joining site would need the frozen values, the old settings or lost files.
             or manifest.tracked != before.manifest.tracked
             or before.manifest.plan is not None
             or any(member.is_fallback for member in manifest.members)
@@ -216,27 +241,31 @@ class Follower:
         self._warn(f"replica {self._site.replica} reloads the run's state from a snapshot: {error}.")
         self._restore()
 
-    def _restore(self, doubt: int | None = None) -> None:
-        """Rebuild the state from a snapshot. One of index `doubt` is tried last."""
+    def _restore(self, suspect_index: int | None = None) -> None:
+        """Rebuild the state from a snapshot and the manifests after it. Snapshots at `suspect_index` are tried last."""
         tries: Counter[str] = Counter()
         self._is_fallback = False
         self._site.lease.note(has_state=False)
         while True:
-            snapshots, goal = self._ranks.on_first(self._survey)
+            snapshots, goal = self._ranks.on_first(self._find_snapshots_and_goal)
             cause = ""
-            for snapshot in sorted(snapshots, key=lambda snapshot: snapshot.index == doubt):
+            for snapshot in sorted(snapshots, key=lambda snapshot: snapshot.index == suspect_index):
                 tries[snapshot.folder] += 1
-                if tries[snapshot.folder].bit_count() == 1:  # downloads back off faster than listings
+                # Download a snapshot only on tries 1, 2, 4, 8, ..., because a download costs more than a listing.
+                if tries[snapshot.folder].bit_count() == 1:
                     cause = self._rebuild(snapshot, goal, is_fresh=not self.has_joined and tries.total() == 1)
                     if not cause:
                         break
-                cause = cause or "none leads to the run's state"
-            if not cause or (not self._ranks.on_first(partial(self._ask, snapshots, cause)) and self._fall_back(cause)):
+                cause = cause or "no stored snapshot leads to the run's state"
+            if not cause:
+                break
+            may_get_snapshot = self._ranks.on_first(partial(self._ask_for_snapshot, snapshots, cause))
+            if not may_get_snapshot and self._fall_back(cause):
                 break
         self._site.lease.note(has_state=True, loading=None)
-        self._arrive()
+        self._note_new_head()
 
-    def _survey(self) -> tuple[list[Snapshot], RunPosition]:
+    def _find_snapshots_and_goal(self) -> tuple[list[Snapshot], RunPosition]:
         self._site.lease.check()
         self._files.activity.will_wait("the store")
         snapshots = self._files.snapshots(self.run)
@@ -245,7 +274,7 @@ class Follower:
         return snapshots, max([self._files.newest_head(self.run), *known], key=lambda head: head.next_index)
 
     def _rebuild(self, snapshot: Snapshot, goal: RunPosition, is_fresh: bool) -> str:
-        """Returns what stood in the way, if anything did."""
+        """Load a snapshot and replay up to `goal`. Return the reason for a failure, or "" on success."""
         try:
             self._site.lease.note(loading=snapshot.index)
             self._history.load(snapshot, is_fresh)
@@ -254,7 +283,9 @@ class Follower:
             return str(error)
         return ""
 
-    def _ask(self, tried: list[Snapshot], cause: str) -> bool:
+    def _ask_for_snapshot(self, tried: list[Snapshot], cause: str) -> bool:
+        """Ask a live site for a new snapshot. Return False if none has appeared and no site can write one."""
+
         def has_come() -> bool:
             return any(snapshot not in tried for snapshot in self._files.snapshots(self.run))
 
@@ -262,8 +293,11 @@ class Follower:
         return has_come() or self.requests.ask(StateRequest(), f"a usable snapshot ({cause})", has_come)
 
     def _fall_back(self, cause: str) -> bool:
-        """Those who held the run's exact state are gone. False if the run has moved on meanwhile after all."""
-        snapshots, goal = self._ranks.on_first(self._survey)
+        """Continue from the last state that can be rebuilt, because no live site has the run's exact state.
+
+        Return False if that fails but the snapshots have changed meanwhile, so that the caller should try again.
+        """
+        snapshots, goal = self._ranks.on_first(self._find_snapshots_and_goal)
         try:
             step = self._history.salvage(snapshots, goal)
         except DamagedError as error:
@@ -284,19 +318,25 @@ class Follower:
 
 
 class StateRequests:
-    """For a job's first rank. It puts a need beside another's heartbeat, and asks the live sites by turns."""
+    """Asks the live sites, in turn, for a snapshot or for frozen parameters. It runs on a job's first rank.
+
+    A request is a `.need` file in the folder of the other site's heartbeat.
+    """
 
     def __init__(self, site: Site) -> None:
-        self._site, self._files, self._clock = site, site.files, site.files.clock
+        self._site = site
+        self._files = site.files
+        self._clock = site.files.clock
         self._asked = 0
 
     def ask(self, request: StateRequest, what: str, has_come: Callable[[], bool]) -> bool:
-        """Wait for a while. False if no site is alive that could answer."""
-        site, self._asked = self._site, self._asked + 1
+        """Send a request, and wait up to the grace time for `has_come`. Return False if no live site could answer."""
+        site = self._site
+        self._asked = self._asked + 1
         site.lease.beat()
         self._files.activity.will_wait(what)
         others = {replica: beat for replica, beat in heartbeats(self._files).items() if replica != site.replica}
-        # One that is still joining may soon have frozen parameters to give, but knows no more of the run than this job.
+        # A site that is still joining may soon have frozen parameters to give, but it can't write a snapshot.
         living = living_sites(
             self._clock,
             {r: beat for r, beat in others.items() if beat.has_state or request.parameters},
@@ -307,7 +347,8 @@ class StateRequests:
         helpers = sorted(replica for replica in living if others[replica].has_state) or sorted(living)
         name = f"replicas/{helpers[self._asked % len(helpers)]:d}/{site.replica:d}.need"
         self._files.write(name, request.dump())
-        deadline, waits = self._clock.now() + site.options.grace, pauses(site.lease.period)
+        deadline = self._clock.now() + site.options.grace
+        waits = pauses(site.lease.period)
         while not has_come() and self._clock.now() < deadline:
             site.lease.check()
             self._clock.sleep(next(waits))

@@ -1,4 +1,4 @@
-"""Brings an outer state to a place in the run: a snapshot, and the manifests after it."""
+"""Brings an outer state to a position in the run, by loading a snapshot and replaying the manifests after it."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -14,7 +14,7 @@ from lightning_diloco.store.protocol.transfers import MergeTask, SliceTransfers
 
 
 class ReplayableState(Protocol):
-    """The outer state, as far as the protocol knows it. All but `merge_tasks` are collective."""
+    """What the protocol needs from the outer state. All methods except `merge_tasks` are collective."""
 
     def digests(self, head: RunPosition) -> list[str]: ...
     def merge_tasks(self, head: RunPosition) -> list[MergeTask]: ...
@@ -26,19 +26,29 @@ class ReplayableState(Protocol):
 
 
 def base_of(digests: Sequence[str], fragment: int | None) -> str:
+    """Return the digest that a manifest has as its `base`: that of one fragment, or of all if `fragment` is None."""
     return records.checksum_of(list(digests)) if fragment is None else digests[fragment]
 
 
 class History:
-    """Collective. The state changes in place, but only once all of a step's slices are here, so it is always whole."""
+    """Moves the outer state along the run's manifests. Its methods are collective.
+
+    The state changes in place, but only after all slices of an update have arrived, so it is never half updated.
+    """
 
     head: RunPosition
 
     def __init__(self, files: RunFiles, transfers: SliceTransfers, ranks: SingleRank, state: ReplayableState) -> None:
-        self._files, self._transfers, self._ranks, self._state = files, transfers, ranks, state
+        self._files = files
+        self._transfers = transfers
+        self._ranks = ranks
+        self._state = state
 
     def load(self, snapshot: Snapshot, is_fresh: bool = False) -> None:
-        """A state that `is_fresh` may be the snapshot's already, as when all sites start from one seed."""
+        """Load a snapshot, and check the state against its digests.
+
+        With `is_fresh`, the download is skipped if the state already matches, as when all sites start from one seed.
+        """
         if not (is_fresh and not snapshot.keys and self._state.digests(snapshot.head) == snapshot.digests):
             numbers = self._ranks.own(range(snapshot.slices))
             self._state.load(snapshot, self._ranks.on_each(partial(self._transfers.download, snapshot.folder, numbers)))
@@ -59,7 +69,10 @@ class History:
         return self._ranks.on_first(partial(self._files.manifest, self.head.next_index))
 
     def advance(self, manifest: SyncManifest, fetched: Callable[[], Spool] | None = None, strict: bool = True) -> None:
-        """Unless `strict`, the update is applied also to a state that is not exactly the one it was meant for."""
+        """Apply one manifest.
+
+        With `strict`, raise DamagedError if the state is not exactly the state that the manifest was made for.
+        """
         if strict and manifest.base not in ("", base_of(self._state.digests(self.head), manifest.fragment)):
             raise DamagedError(f"the global weights here differ from the run's at step {self.head.manifest.step}")
         self._state.check(self.head, manifest, strict)
@@ -69,7 +82,7 @@ class History:
         self.head = self.head.after(manifest)
 
     def fetch(self, head: RunPosition, is_fresh: bool = False) -> Spool:
-        """This rank's merged slices. Not collective."""
+        """Return this rank's merged slices of the sync that led to `head`. Not collective."""
         return self._transfers.fetch(head.manifest, self._state.merge_tasks(head), is_fresh)
 
     def replay(self, goal: RunPosition, strict: bool = True) -> None:
@@ -79,7 +92,10 @@ class History:
             self.advance(manifest, strict=strict)
 
     def salvage(self, snapshots: Sequence[Snapshot], goal: RunPosition) -> int:
-        """Go as far towards `goal` as the store allows, and stand there. Returns the step of the last sound state."""
+        """Replay as far towards `goal` as the store allows, and then treat that state as the state at `goal`.
+
+        Return the step of the last state that could be rebuilt.
+        """
         self.load_newest(snapshots)
         try:
             self.replay(goal, strict=False)

@@ -1,4 +1,4 @@
-"""Keeps a replica number to one live job, and tells live jobs from dead ones."""
+"""Ensures that only one live job has each replica number, and tells live jobs from dead ones."""
 
 import threading
 from collections import deque
@@ -34,7 +34,7 @@ def newest_heartbeat(files: RunFiles, replica: int) -> tuple[int, Heartbeat | No
 
 
 def heartbeats(files: RunFiles, replicas: Iterable[int] | None = None) -> Heartbeats:
-    """Of each replica's newest job."""
+    """Return the heartbeat of each replica's newest job."""
     numbers = [int(match[0]) for match in files.names("replicas", r"\d+")] if replicas is None else list(replicas)
     found = files.clock.map(lambda replica: newest_heartbeat(files, replica)[1], numbers)
     return {replica: beat for replica, beat in zip(numbers, found, strict=True) if beat}
@@ -43,7 +43,7 @@ def heartbeats(files: RunFiles, replicas: Iterable[int] | None = None) -> Heartb
 def living_sites(
     clock: Clock, seen: Heartbeats, read: Callable[[Iterable[int]], Heartbeats], beats: int = MISSED_BEATS
 ) -> set[int]:
-    """Return the replicas whose heartbeat goes on from the one in `seen` before they have missed so many `beats`."""
+    """Return the replicas whose heartbeat changes from its value in `seen` within `beats` heartbeat periods."""
 
     def read_staying(replicas: Iterable[int]) -> dict[int, Heartbeat | None]:
         return {replica: None if beat.left else beat for replica, beat in read(replicas).items()}
@@ -54,7 +54,10 @@ def living_sites(
 
 
 class SiteLease(Lease):
-    """The job with the highest incarnation holds the replica number. One that sees a higher one has lost it."""
+    """The lease on a replica number.
+
+    The job with the highest incarnation holds it. A job that sees a higher incarnation than its own has lost it.
+    """
 
     def __init__(self, files: RunFiles, replica: int, grace: float, token: str) -> None:
         super().__init__(files.clock, period=min(grace / 4, 5.0))
@@ -64,19 +67,19 @@ class SiteLease(Lease):
         self._beat = Heartbeat(token, self.period)
         self._lock = threading.Lock()
         self.incarnation = 0
-        # What other sites have asked of this one.
+        # The requests from other sites that this site has not answered yet.
         self.requests: deque[StateRequest] = deque()
 
     def acquire(self) -> None:
         older, seen = newest_heartbeat(self._files, self._replica)
         if seen is not None and not seen.left and self._is_alive(older, seen):
-            raise self._taken()
+            raise self._taken_error()
         name = heartbeat_name(self._replica, older + 1)
         if not self._files.create(name, self._beat.dump()):
-            raise self._taken()
+            raise self._taken_error()
         *earlier, newest = incarnations(self._files, self._replica) or [0]
         if newest != older + 1:
-            raise self._taken()
+            raise self._taken_error()
         self.incarnation = newest
         self._start_heartbeat()
         for incarnation in earlier:
@@ -90,7 +93,7 @@ class SiteLease(Lease):
             )
 
     def note(self, **fields: Any) -> bytes:
-        """Change what the next heartbeat says."""
+        """Update the fields of the next heartbeat, and return its bytes."""
         with self._lock:
             self._beat = replace(self._beat, count=self._beat.count + 1, **fields)
             return self._beat.dump()
@@ -99,7 +102,7 @@ class SiteLease(Lease):
         self._files.write(heartbeat_name(self._replica, self.incarnation), self.note(**fields))
 
     def _is_alive(self, incarnation: int, seen: Heartbeat) -> bool:
-        """Watch the earlier job of this replica. A job that has replaced it meanwhile counts as well."""
+        """Watch this replica's earlier job, and return whether it is alive or a newer job has replaced it."""
 
         def read(_: object) -> dict[int, object]:
             newest, beat = newest_heartbeat(self._files, self._replica)
@@ -122,6 +125,7 @@ class SiteLease(Lease):
         self._files.store.write(name, self.note(left=True))
 
     def _read_folder(self) -> None:
+        """Check whether a newer job has taken the lease, and collect the requests of other sites."""
         folder = f"replicas/{self._replica:d}"
         found = self._files.names(folder, r"(\d+)\.(json|need)")
         self.is_lost = any(match[2] == "json" and int(match[1]) > self.incarnation for match in found)
@@ -131,7 +135,7 @@ class SiteLease(Lease):
                     self.requests.append(request)
             self._files.remove(name)
 
-    def _taken(self) -> ValueError:
+    def _taken_error(self) -> ValueError:
         return ValueError(
             f"Replica {self._replica} of {self._files.store.url()} belongs to another job, which is alive. "
             "Give each job its own `replica` number, or stop the other one first."

@@ -1,4 +1,4 @@
-"""Watches the next sync beside training, and tells a slow site when to send what it has."""
+"""Watches the next sync during training, and tells a slow site when to cut its round short."""
 
 import statistics
 import threading
@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 from lightning_diloco.store.bucket.records import Marker, SyncManifest
 from lightning_diloco.store.protocol.site import Site
 
-# Sites whose steps differ by less than this factor count as equally fast.
+# Sites whose step times differ by less than this factor count as equally fast.
 SLOWER = 1.5
 
 
 class ClosingSync(NamedTuple):
-    """A sync that is closing without this site so far."""
+    """A sync that other sites have reached or decided, and to which this site has sent nothing yet."""
 
     sync: int
     seen: Marker | SyncManifest
@@ -23,7 +23,10 @@ class ClosingSync(NamedTuple):
 
 
 def should_send(closing: ClosingSync, now: float, steps: int, pace: float, grace: float) -> bool:
-    """Whether to cut the round short. Equally fast sites finish it, so that their result doesn't depend on timing."""
+    """Return whether the site should cut its round short and send now.
+
+    Equally fast sites finish the round, so that their result doesn't depend on timing.
+    """
     seen = closing.seen
     if seen.step == steps:
         return False  # the sync is due anyway
@@ -35,22 +38,25 @@ def should_send(closing: ClosingSync, now: float, steps: int, pace: float, grace
 
 
 class Pacer:
-    """For a job's first rank."""
+    """Measures the site's speed and polls the next sync. It runs on a job's first rank."""
 
     def __init__(self, site: Site, steps_per_sync: float) -> None:
-        self._site, self._clock, self._grace = site, site.files.clock, site.options.grace
+        self._site = site
+        self._clock = site.files.clock
+        self._grace = site.options.grace
         self._steps_per_sync = steps_per_sync
         self._closing: ClosingSync | None = None
         self._durations: deque[float] = deque(maxlen=15)
         self._transfer: Future[Any] | None = None
         self._announcement: Future[None] | None = None
-        self._idle_since, self._wake = self._clock.now(), threading.Event()
+        self._idle_since = self._clock.now()
+        self._wake = threading.Event()
 
     def note_step(self, seconds: float) -> None:
         self._durations.append(seconds)
 
     def note_transfer(self, transfer: "Future[Any]") -> None:
-        """The watch rests until it is done."""
+        """Stop polling until this transfer is done."""
         self._transfer = transfer
         transfer.add_done_callback(self.wake)
 
@@ -64,7 +70,7 @@ class Pacer:
 
     @property
     def pace(self) -> float:
-        """Seconds a step. A median, which a validation or a slow first batch doesn't move."""
+        """Seconds per step, or 0 if not known yet. It is a median, so a validation or a slow batch doesn't move it."""
         return statistics.median(self._durations) if len(self._durations) >= 3 else 0.0
 
     @property
@@ -72,14 +78,14 @@ class Pacer:
         return self._transfer is not None and not self._transfer.done()
 
     def closing_step(self, sync: int, steps: int) -> int:
-        """The run's step if the site should send `sync` now, after `steps` steps, and otherwise 0."""
+        """Return the run's step if the site, now at step `steps`, should send `sync` at once. Otherwise return 0."""
         closing = self._closing
         if closing and closing.sync == sync and should_send(closing, self._clock.now(), steps, self.pace, self._grace):
             return max(closing.seen.step, steps)
         return 0
 
     def watch(self) -> None:
-        """Runs until it is woken after the clock has stopped."""
+        """Poll the next sync in a loop. To end the loop, stop the clock and call `wake`."""
         while True:
             was_woken = self._wake.wait(self._pause())
             self._wake.clear()
@@ -88,10 +94,14 @@ class Pacer:
                 self._look()
 
     def _pause(self) -> float:
-        """Sleep through the first half of the fastest replica's round, and then look ever more rarely."""
-        idle, (last, plan) = self._clock.now() - self._idle_since, self._site.head
+        """Return the seconds until the next poll.
+
+        There are few polls in the first half of the fastest replica's round. After that, the pauses grow with the wait.
+        """
+        idle = self._clock.now() - self._idle_since
+        last, plan = self._site.head
         fastest = min((marker.pace for marker in last.attending), default=0.0)
-        # The opening's syncs follow each other sooner.
+        # During the opening, syncs are closer together than usual.
         steps = min(self._steps_per_sync, plan.schedule.step_of(last.next_sync) - last.step)
         return min(max(fastest * steps / 2 - idle, idle / 8, 0.01), self._grace / 4, 5)
 
@@ -99,5 +109,7 @@ class Pacer:
         head = self._site.head
         sync = head.manifest.next_sync
         last = self._closing if self._closing and self._closing.sync == sync else None
-        if not (last and isinstance(last.seen, SyncManifest)) and (seen := self._site.look(head.next_index)):
+        if last and isinstance(last.seen, SyncManifest):
+            return
+        if seen := self._site.look(head.next_index):
             self._closing = ClosingSync(sync, seen, last.since if last else self._clock.now(), self._site.is_attending)

@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 class SingleRank:
-    """One rank alone, and the base of several. Every rank calls the same methods in the same order."""
+    """A site of one rank, and the base class for several. Every rank calls the same methods in the same order."""
 
     rank, size = 0, 1
 
@@ -20,11 +20,17 @@ class SingleRank:
         self.clock = clock
 
     def batch(self, number: int) -> int:
-        """The slices of one wave have different owners. They count from 1, and the first rank also has slice 0."""
+        """Return the batch in which a slice is moved. The slices of a batch have different owners.
+
+        Slices count from 1. Slice 0 is an extra one, which the first rank owns.
+        """
         return max(0, number - 1) // self.size
 
     def owner(self, number: int) -> int:
-        """The rank that moves a slice. The turns shift, so that they don't fall in with those of the mergers."""
+        """Return the rank that moves a slice.
+
+        The assignment shifts with each batch, so that a site's turns at merging don't all fall on one rank.
+        """
         return (max(0, number - 1) + self.batch(number)) % self.size
 
     def own(self, numbers: range) -> list[int]:
@@ -34,14 +40,17 @@ class SingleRank:
         return [value]
 
     def share(self, value: T) -> T:
-        """The first rank's."""
+        """Return the first rank's value on every rank."""
         return value
 
     def send_receive(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> None:
-        """Of bytes in host memory, by rank."""
+        """Send and receive byte tensors in host memory. The keys are the peers' ranks."""
 
     def wait(self, future: "Future[Any] | None", meanwhile: Callable[[], None] | None = None) -> Any:
-        """This rank's result, once all have theirs. An error on one is raised on all. `meanwhile` is collective."""
+        """Wait for every rank's future, and return this rank's result. An error on one rank is raised on all.
+
+        `meanwhile` is called repeatedly during the wait, and may use collectives.
+        """
         return future and self.clock.wait(future)
 
     def on_each(self, action: Callable[[], T]) -> T:

@@ -1,4 +1,4 @@
-"""How a job's first rank takes part in decisions. It knows neither tensors nor real time."""
+"""Posts a site's markers and proposes manifests. This runs on a job's first rank."""
 
 import math
 import threading
@@ -39,24 +39,36 @@ class SiteOptions:
 
 
 class Site:
-    """`head` is after the last decision that this job knows of. Waits last until the clock is stopped."""
+    """Takes part in the run's decisions for one job.
+
+    `head` is the position after the last decision that this job knows of.
+    Waits have no timeout of their own: stopping the clock ends them.
+    """
 
     head: RunPosition
 
     def __init__(self, files: RunFiles, options: SiteOptions, token: str) -> None:
-        self.files, self.options, self.token, self._clock = files, options, token, files.clock
-        self.replica, self._grace, self._will_wait = options.replica, options.grace, files.activity.will_wait
+        self.files = files
+        self.options = options
+        self.token = token
+        self._clock = files.clock
+        self.replica = options.replica
+        self._grace = options.grace
+        self._will_wait = files.activity.will_wait
         self.lease = SiteLease(files, self.replica, self._grace, token)
         self.transfers = SliceTransfers(files, self.replica, self._grace)
         self._awaited: dict[int, Future[SyncManifest | None]] = {}
         self._lock = threading.Lock()
         self._joined_at: int | None = None
-        self._announced, self._misses = -1, 0
+        self._announced = -1
+        self._misses = 0
 
     def reach(self, head: RunPosition) -> None:
+        """Advance `head`, and complete the futures of the decisions that it has passed."""
         with self._lock:
             if self._joined_at is None:
-                self._joined_at, self.head = head.next_index, head
+                self._joined_at = head.next_index
+                self.head = head
             elif head.next_index > self.head.next_index:
                 self.head = head
             passed = {index: self._awaited.pop(index) for index in sorted(self._awaited) if index < head.next_index}
@@ -64,15 +76,19 @@ class Site:
             future.set_result(head.manifest if index == head.manifest.index else None)
 
     def decided(self, index: int) -> "Future[SyncManifest | None]":
-        """Done once `head` is past `index`. It holds the manifest, unless the job has jumped over that."""
+        """Return a future that completes once `head` is past `index`.
+
+        Its result is the manifest, or None if the job has jumped over that manifest or is past it already.
+        """
         with self._lock:
             if index >= self.head.next_index:
                 return self._awaited.setdefault(index, Future())
-        (passed := Future[SyncManifest | None]()).set_result(None)
+        passed = Future[SyncManifest | None]()
+        passed.set_result(None)
         return passed
 
     def post_ready(self, index: int, marker: Marker) -> SyncManifest | None:
-        """Post the marker of a complete upload, and then `decide`."""
+        """Post the marker of a complete upload, and then call `decide`."""
         self._clock.wait(self.decided(index - 1))
         if self.head.next_index != index or self.head.manifest.final:
             return None
@@ -83,11 +99,14 @@ class Site:
             return self.decide(index, marker)
 
     def decide(self, index: int, own: Marker, verified: str = "") -> SyncManifest | None:
-        """The sync's manifest, which any replica may create.
+        """Wait for the other sites and return the sync's manifest, which any replica may create.
 
-        None if the sites' states differ and none has a majority. Then rebuild it, and give its `verified` digest.
+        Return None if the sites' states differ and no state has a majority.
+        The caller then rebuilds its state from a snapshot, and calls again with that state's digest as `verified`.
         """
-        last, markers, manifest = self.head, self._await_markers(index, own), None
+        last = self.head
+        markers = self._await_markers(index, own)
+        manifest = None
         if markers:
             if (proposal := self._propose(last, markers, verified)) is None:
                 return None
@@ -99,22 +118,25 @@ class Site:
         if manifest is None:
             raise DamagedError(f"{records.manifest_name(index)} is missing")
         self.reach(last.after(manifest))
-        self._misses = 0 if self.is_attending else self._misses + (self._announced >= index)
+        if self.is_attending:
+            self._misses = 0
+        elif self._announced >= index:
+            self._misses += 1
         return manifest
 
     def propose_end(self, step: int, base: str, reason: str) -> None:
-        """It is put down to whoever first asked for it."""
+        """Try to create the final manifest. It names the first replica that asked for the end, or else this replica."""
         self.lease.check()
         self._will_wait("the store")
         last = self.head.manifest
         asked = [(marker.replica, marker.stop) for marker in last.attending if marker.stop]
-        ended_by, reason = (*asked, (self.replica, reason))[0]
+        ended_by, reason = asked[0] if asked else (self.replica, reason)
         final = last.following(self.replica, step=max(step, last.step), base=base, ended_by=ended_by, reason=reason)
         self.files.create(records.manifest_name(final.index), final.dump())
 
     @property
     def is_attending(self) -> bool:
-        """Whether the others will wait for this replica at the next sync, as they do for all who came to the last."""
+        """Whether this replica came to the last sync, in which case the others will wait for it at the next."""
         return any(marker.replica == self.replica for marker in self.head.manifest.attending)
 
     @property
@@ -123,9 +145,12 @@ class Site:
         return not (is_expected or self.head.manifest.final or self._announced >= self.head.next_index)
 
     def announce(self) -> None:
-        """Ask the others to wait for this job. One that keeps them waiting in vain asks ever more rarely."""
+        """Ask the other sites to wait for this job at the next sync.
+
+        A job that keeps missing the syncs that it has announced asks less and less often.
+        """
         index = self.head.next_index
-        is_turn = self._misses & (self._misses - 1) == 0
+        is_turn = self._misses & (self._misses - 1) == 0  # after 0, 1, 2, 4, 8, ... misses
         if not self.has_to_announce:
             return
         while is_turn:
@@ -136,14 +161,17 @@ class Site:
         self._announced = index
 
     def leave(self, since: int) -> None:
-        """Spare the others their waits, from the sync `since` on. One try, which works on a stopped clock."""
+        """Tell the other sites not to wait for this job, from the sync with index `since` on.
+
+        The writes are not retried for long, and work after the clock has stopped.
+        """
         if not self.head.manifest.final:
             with suppress(OSError):
                 for index in range(since, self.head.next_index + 2):
                     self.files.store.write(self.files.path(self._post(index, LEFT)), b"")
 
     def look(self, index: int) -> Marker | SyncManifest | None:
-        """The manifest if there is one, or else the marker of a replica that waits for it."""
+        """Return the sync's manifest, or else the marker of another replica that is ready, or else None."""
         posts = self.files.posts(index)
         with suppress(DamagedError):
             if posts.decided:
@@ -154,8 +182,12 @@ class Site:
         return None
 
     def _await_markers(self, index: int, own: Marker) -> list[Marker]:
-        """Those of the replicas that count. Empty if the sync has a manifest, or has been cleaned up."""
-        deadline, needed = math.inf, self.options.min_replicas
+        """Wait until the sync can be decided, and return the markers of the replicas that are ready.
+
+        Return an empty list if the sync already has a manifest, or has been cleaned up.
+        """
+        deadline = math.inf
+        needed = self.options.min_replicas
         for polls, pause in enumerate(self._pauses(), start=1):
             self.lease.check()
             now = self._clock.now()
@@ -178,12 +210,13 @@ class Site:
         return []
 
     def _expected(self, index: int, posts: SyncListing) -> set[int]:
-        # Those that left before this job came may well be restarting too.
+        """Return the replicas to wait for at this sync."""
+        # Replicas that left before this job joined may be restarting too, so they are still expected at first.
         left = posts.of_kind(LEFT) if index > (self._joined_at or 0) + 1 else {}
         staying = {m.replica for m in self.head.manifest.attending if left.get(m.replica, -1) < m.incarnation}
-        # One that has failed to merge has had its grace time.
-        lost = {replica for replica, at in list(self.transfers.overdue.items()) if at == index - 1}
-        return (staying - lost) | posts.of_kind(COMING).keys()
+        # A replica that failed to merge its slices of the last sync has already had its grace time.
+        overdue_replicas = {replica for replica, at in list(self.transfers.overdue.items()) if at == index - 1}
+        return (staying - overdue_replicas) | posts.of_kind(COMING).keys()
 
     def _marker(self, index: int, own: Marker, job: tuple[int, int]) -> Marker:
         marker = own if job == (own.replica, own.incarnation) else None
@@ -192,16 +225,20 @@ class Site:
         return marker or Marker(*job, 0, exclusion=DAMAGED)
 
     def _propose(self, head: RunPosition, markers: list[Marker], verified: str) -> SyncManifest | None:
+        """Build the sync's manifest. Return None if no state has a majority and none is verified."""
         voters = [marker for marker in markers if marker.base]
-        votes = Counter(marker.base for marker in [m for m in voters if not m.is_fallback] or voters)
+        exact_voters = [marker for marker in voters if not marker.is_fallback]
+        votes = Counter(marker.base for marker in exact_voters or voters)
+        # The digest with the most votes wins. A verified digest gets one extra vote, and wins a tie.
         base = max([verified, *votes], key=lambda digest: votes[digest] + (digest == verified != ""))
         if votes and not verified and votes[base] * 2 <= votes.total():
             return None
         markers = [m if m.exclusion or m.base == base else replace(m, exclusion=DIFFERENT) for m in markers]
 
-        last, guard = head.manifest, OutlierGuard(self.options.outlier_factor)
+        last = head.manifest
+        guard = OutlierGuard(self.options.outlier_factor)
         fragment = head.plan.schedule.fragment_of(last.next_sync)
-        guard.restore({its: (norm, largest) for its, norm, largest in last.accepted})
+        guard.restore({number: (norm, largest) for number, norm, largest in last.accepted})
         movements = {m.replica: Movement(*m.movement) if m.movement else None for m in markers if not m.exclusion}
         diverged = [marker.replica for marker in markers if marker.exclusion == DIVERGED]
         step = max(last.step, *(marker.step for marker in markers))
@@ -220,7 +257,7 @@ class Site:
             left_out=[marker for marker in markers if marker.exclusion],
             totals=[total + samples.get(replica, 0) for replica, total in enumerate(last.totals)],
             tracked=union(last.tracked, *(member.moved for member in members)),
-            accepted=[[its, *sizes] for its, sizes in guard.accepted.items()],
+            accepted=[[number, *sizes] for number, sizes in guard.accepted.items()],
         )
 
     def _post(self, index: int, kind: str) -> str:

@@ -1,4 +1,4 @@
-"""Writes snapshots, and removes what they make needless."""
+"""Writes snapshots, and removes the older snapshots and syncs that are no longer needed."""
 
 import logging
 from concurrent.futures import Future
@@ -18,19 +18,29 @@ log = logging.getLogger("lightning_diloco")
 
 
 class SnapshotWriter:
-    """Its public methods are collective. Each rank uploads its own slices, and the first publishes the record."""
+    """Writes a site's snapshots. Its public methods are collective.
+
+    Each rank uploads its own slices, and the first rank then publishes the record.
+    """
 
     def __init__(self, site: Site, ranks: SingleRank, state: ReplayableState, incarnation: int) -> None:
-        self._site, self._ranks, self._state, self._incarnation = site, ranks, state, incarnation
-        self._files, self._clock = site.files, site.files.clock
+        self._site = site
+        self._ranks = ranks
+        self._state = state
+        self._incarnation = incarnation
+        self._files = site.files
+        self._clock = site.files.clock
         self._serial = 0
         self._upload: Future[None] | None = None
         self._publication: Future[None] | None = None
-        # By replica: the heartbeat of a job that is loading, and since when it has been that.
+        # By replica: the last heartbeat of a job that is loading a snapshot, and when that heartbeat was first seen.
         self._loaders: dict[int, tuple[Heartbeat, float]] = {}
 
     def upload(self, head: RunPosition) -> Snapshot:
-        """Returns when it is in the store, and has been read back whole. For one that has no substitute."""
+        """Upload a snapshot's slices, and return its record once they have been read back intact.
+
+        This is for a snapshot that no other can replace, such as the run's first.
+        """
         for _ in range(5):
             snapshot = self._start_upload(head)
             self._ranks.wait(self._upload)
@@ -40,7 +50,7 @@ class SnapshotWriter:
         raise DamagedError(f"{self._files.store.url(snapshot.folder)} reads back damaged, however often it is written.")
 
     def start(self, run: RunRecord, head: RunPosition) -> None:
-        """Beside training. Does nothing while the last one is still under way."""
+        """Start to write a snapshot in the background. Do nothing if the previous snapshot is still being written."""
 
         def publish_when_whole(snapshot: Snapshot, upload: Future[None]) -> None:
             self._clock.wait(upload)
@@ -51,12 +61,14 @@ class SnapshotWriter:
                 self._publication = self._clock.submit(partial(self._publish, run, snapshot))
                 self._publication.add_done_callback(_report_failure)
 
-        if not any(self._ranks.gather(any(job and not job.done() for job in (self._upload, self._publication)))):
-            snapshot = self._start_upload(head)
-            assert self._upload is not None
-            self._upload.add_done_callback(_report_failure)
-            if self._ranks.rank == 0:
-                self._clock.submit(partial(publish_when_whole, snapshot, self._upload))
+        is_busy = any(job and not job.done() for job in (self._upload, self._publication))
+        if any(self._ranks.gather(is_busy)):
+            return
+        snapshot = self._start_upload(head)
+        assert self._upload is not None
+        self._upload.add_done_callback(_report_failure)
+        if self._ranks.rank == 0:
+            self._clock.submit(partial(publish_when_whole, snapshot, self._upload))
 
     def write_last(self, run: RunRecord, head: RunPosition) -> None:
         snapshot = self.upload(head)
@@ -68,22 +80,25 @@ class SnapshotWriter:
     def _start_upload(self, head: RunPosition) -> Snapshot:
         self._serial += 1
         keys, spool = self._state.dump(head)
-        sizes = [size for its in self._ranks.gather(list(spool.sizes.values())) for size in its]
+        sizes = [size for rank_sizes in self._ranks.gather(list(spool.sizes.values())) for size in rank_sizes]
         job = self._site.replica, self._incarnation, self._serial
         snapshot = Snapshot(*job, *head, self._state.digests(head), keys, len(sizes), sum(sizes))
         self._upload = self._clock.submit(partial(self._site.transfers.upload, snapshot.folder, spool))
         return snapshot
 
     def _publish(self, run: RunRecord, snapshot: Snapshot) -> None:
-        name, data = f"{snapshot.folder}.json", snapshot.dump()
+        name = f"{snapshot.folder}.json"
+        data = snapshot.dump()
         for _ in range(5):
             self._files.write(name, data)
-            if self._files.read(name) in (data, None):  # None: clean-up has overtaken it
+            if self._files.read(name) in (data, None):  # None means that clean-up has already removed it
                 break
         self._clean_up(run, min([snapshot.index - 1, *self._being_loaded()]))
 
     def _clean_up(self, run: RunRecord, highest: int) -> None:
-        files, old_floor = self._files, self._files.floor()
+        """Raise the floor to the newest sound snapshot up to index `highest`, and remove everything below the floor."""
+        files = self._files
+        old_floor = self._files.floor()
         candidates = (snapshot for snapshot in files.snapshots(run) if old_floor < snapshot.index <= highest)
         floor = next((snapshot.index for snapshot in candidates if self._is_sound(snapshot)), old_floor)
         if floor > old_floor:
@@ -91,10 +106,11 @@ class SnapshotWriter:
         for folder in ("snapshots", "syncs"):
             for match in files.names(folder, r"(\d+)[\d-]*(\.json|\.floor)?"):
                 if int(match[1]) < floor:
-                    (files.remove if match[2] else files.remove_folder)(f"{folder}/{match[0]}")
+                    remove = files.remove if match[2] else files.remove_folder
+                    remove(f"{folder}/{match[0]}")
 
     def _is_sound(self, snapshot: Snapshot) -> bool:
-        """Whether the files are whole, and hold the state that the run went on from."""
+        """Return whether a snapshot's files are intact, and hold the state from which the run continued."""
         with suppress(DamagedError):
             following = [self._files.manifest(snapshot.index + n) for n in range(len(snapshot.digests))]
             for n, manifest in enumerate(following):
@@ -108,14 +124,14 @@ class SnapshotWriter:
         return False
 
     def _being_loaded(self) -> list[int]:
+        """Return the indices of the snapshots that live jobs are loading."""
         held = []
         for replica, beat in heartbeats(self._files).items():
             if beat.loading is not None and not beat.left:
                 if replica not in self._loaders or self._loaders[replica][0] != beat:
                     self._loaders[replica] = beat, self._clock.now()
-                if self._clock.now() - self._loaders[replica][1] < max(
-                    self._site.options.grace, MISSED_BEATS * beat.period
-                ):
+                silent_seconds = self._clock.now() - self._loaders[replica][1]
+                if silent_seconds < max(self._site.options.grace, MISSED_BEATS * beat.period):
                     held.append(beat.loading)
         return held
 

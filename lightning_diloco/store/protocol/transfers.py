@@ -1,4 +1,4 @@
-"""Moves one rank's slices to and from the store, and takes its turn as a merger."""
+"""Moves one rank's slices to and from the store, and merges slices when it is the site's turn."""
 
 import logging
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -21,12 +21,12 @@ log = logging.getLogger("lightning_diloco")
 
 
 class MergeTask(NamedTuple):
-    """How one slice of a sync's result comes about."""
+    """Describes how to compute one merged slice of a sync."""
 
     number: int
-    # Each is a member, and the number of one of its slices.
+    # The uploaded slices to merge, as pairs of a member and a slice number.
     sources: list[tuple[Marker, int]]
-    # Is given their bytes one at a time, or None for those that are damaged.
+    # Receives the bytes of the sources one at a time, with None for a damaged source.
     merge: Callable[[Iterator[Chunk | None]], Chunk]
 
 
@@ -35,24 +35,35 @@ def merger_of(manifest: SyncManifest, number: int) -> Marker:
 
 
 class SliceTransfers:
-    """Without a `replica` it only reads, and computes for itself whatever has not been merged."""
+    """Uploads, downloads and merges one rank's slices.
+
+    Without a `replica`, it never writes to the store, and merges any missing slices for its own use.
+    """
 
     def __init__(self, files: RunFiles, replica: int | None = None, grace: float = 0) -> None:
-        self._files, self._clock, self._replica, self._grace = files, files.clock, replica, grace
-        # By replica: the last sync at which this rank has waited in vain for its slices.
+        self._files = files
+        self._clock = files.clock
+        self._replica = replica
+        self._grace = grace
+        # By replica: the index of the last sync whose slices the replica failed to merge within the grace time.
         self.overdue: dict[int, int] = {}
         self._given_up_at: dict[int, float] = {}
         self._at_once = REQUESTS_AT_ONCE
 
     def limit_memory(self, share_bytes: int, slice_bytes: int) -> None:
-        """Keep the slices under way to an eighth of the rank's share of the model, as each is copied several times."""
-        self._at_once = min(max(max(share_bytes // 8, 4 * MB) // slice_bytes, 2), REQUESTS_AT_ONCE)
+        """Limit the slices in transfer to about an eighth of the rank's share of the model.
+
+        Each slice is copied several times on its way.
+        """
+        budget_bytes = max(share_bytes // 8, 4 * MB)
+        self._at_once = min(max(budget_bytes // slice_bytes, 2), REQUESTS_AT_ONCE)
 
     def give_up_on(self, replicas: Collection[int]) -> None:
-        """Says so once, though several syncs in flight may have waited for them."""
-        now, before = self._clock.now(), self._given_up_at
-        if news := sorted(r for r in replicas if r not in before or now - before[r] > 2 * self._grace):
-            log.warning(f"DiLoCo: going on without replicas {news}, which are {self._grace} s late.")
+        """Log that the site goes on without these replicas. It logs once, even if several syncs waited for them."""
+        now = self._clock.now()
+        before = self._given_up_at
+        if newly_late := sorted(r for r in replicas if r not in before or now - before[r] > 2 * self._grace):
+            log.warning(f"DiLoCo: going on without replicas {newly_late}, which are {self._grace} s late.")
         self._given_up_at = before | dict.fromkeys(replicas, now)
 
     def upload(self, folder: str, spool: Spool) -> None:
@@ -62,7 +73,10 @@ class SliceTransfers:
         list(self._map(write, spool.sizes))
 
     def await_uploads(self, folder: str, slices: int, is_needless: Callable[[], bool]) -> bool:
-        """Wait for the site's other ranks. The store shows their progress, so that no thread needs a collective."""
+        """Wait until the site's ranks have uploaded all slices. Return False if `is_needless` ends the wait first.
+
+        This polls the store, so that no background thread needs a collective.
+        """
         waits = pauses(longest=1)
         while len(self._files.names(folder, r"\d+\.slice")) < slices:
             if is_needless():
@@ -91,31 +105,42 @@ class SliceTransfers:
         return manifest
 
     def fetch(self, manifest: SyncManifest, tasks: Sequence[MergeTask], is_fresh: bool = False) -> Spool:
-        """The merged slices. The members merge by turns, and after the grace time anyone stands in for them."""
-        spool, activity, started = Spool(), self._files.activity, self._clock.now()
+        """Return the merged slices for `tasks`, downloading some and merging the others.
+
+        The members take turns at merging. If a merger has left or is later than the grace time, any site may stand in.
+        With `is_fresh`, this site merges its own turns first, without checking whether they are in the store.
+        """
+        spool = Spool()
+        activity = self._files.activity
+        started = self._clock.now()
         if is_fresh:
             self._merge(manifest, [task for task in tasks if self._is_own(manifest, task)], spool, {})
-        waited, waits, deadline = 0.0, pauses(longest=min(self._grace / 8, 1)), self._clock.now() + self._grace
+        waited = 0.0
+        waits = pauses(longest=min(self._grace / 8, 1))
+        deadline = self._clock.now() + self._grace
         while missing := [task for task in tasks if task.number not in spool.sizes]:
-            posts, is_late = self._files.posts(manifest.index), self._clock.now() >= deadline
-            there = [task.number for task in missing if task.number in posts.merged]
-            attempts = dict(zip(there, self._map(lambda n: self._read(manifest, n, spool), there), strict=True))
-            own, stray, awaited = [], [], set()
+            posts = self._files.posts(manifest.index)
+            is_late = self._clock.now() >= deadline
+            published = [task.number for task in missing if task.number in posts.merged]
+            attempts = dict(zip(published, self._map(lambda n: self._read(manifest, n, spool), published), strict=True))
+            own = []
+            abandoned = []
+            awaited = set()
             for task in (task for task in missing if task.number not in spool.sizes):
                 merger = merger_of(manifest, task.number)
                 if self._is_own(manifest, task) or task.number in attempts or self._replica is None:
                     own.append(task)
                 elif posts.left.get(merger.replica, 0) >= merger.incarnation:
-                    stray.append(task)
+                    abandoned.append(task)
                 elif is_late:
-                    stray.append(task)
+                    abandoned.append(task)
                     self.overdue[merger.replica] = manifest.index
                     self.give_up_on([merger.replica])
                 else:
                     awaited.add(merger.replica)
-            # Each site starts elsewhere and looks again soon, so that they share the work.
-            first = len(stray) * (self._replica or 0) // len(manifest.totals)
-            if chosen := own + (stray[first:] + stray[:first])[: self._at_once]:
+            # Each site starts at a different abandoned slice and takes only a few, so that sites share the work.
+            first = len(abandoned) * (self._replica or 0) // len(manifest.totals)
+            if chosen := own + (abandoned[first:] + abandoned[:first])[: self._at_once]:
                 self._files.require_kept(manifest.index)
                 self._merge(manifest, chosen, spool, attempts)
             elif awaited:
@@ -137,18 +162,23 @@ class SliceTransfers:
         return merger_of(manifest, task.number).replica == self._replica
 
     def _merge(self, manifest: SyncManifest, tasks: list[MergeTask], spool: Spool, attempts: dict[int, int]) -> None:
-        """The first result to be published counts. One that loses stays missing from the spool."""
+        """Merge and publish these slices. If another site has published a different result first, that one counts.
+
+        The losing result is not put into the spool, so `fetch` downloads the winner.
+        """
 
         def read(source: tuple[Marker, int]) -> Chunk | None:
-            folder = records.job_folder(manifest.index, source[0].replica, source[0].incarnation)
+            member, number = source
+            folder = records.job_folder(manifest.index, member.replica, member.incarnation)
             with suppress(DamagedError):
-                return self._files.read_slice(records.slice_name(folder, source[1]))
+                return self._files.read_slice(records.slice_name(folder, number))
             return None
 
         def publish(result: tuple[int, Chunk]) -> None:
-            name = records.merged_name(manifest.index, result[0], attempts.get(result[0], 0))
-            if self._replica is None or self._files.create_slice(name, result[1]):
-                spool.put(*result)
+            number, data = result
+            name = records.merged_name(manifest.index, number, attempts.get(number, 0))
+            if self._replica is None or self._files.create_slice(name, data):
+                spool.put(number, data)
 
         def merge(task: MergeTask) -> tuple[int, Chunk]:
             def counted() -> Iterator[Chunk | None]:
@@ -158,7 +188,8 @@ class SliceTransfers:
 
             is_sound: list[bool] = []
             merged = task.merge(counted())
-            if attempts.get(task.number) and not all(is_sound):  # sites may have applied what can't be had again
+            # Sites may have applied the result before it was damaged, and it can't be rebuilt from damaged uploads.
+            if attempts.get(task.number) and not all(is_sound):
                 raise DamagedError(f"{records.merged_name(manifest.index, task.number, 0)} is damaged")
             return task.number, merged
 
@@ -166,7 +197,10 @@ class SliceTransfers:
         list(self._map(publish, map(merge, tasks)))
 
     def _read(self, manifest: SyncManifest, number: int, spool: Spool) -> int:
-        """Take the first sound result. Returns the next attempt, as a damaged file can only be followed."""
+        """Put the first intact attempt at a merged slice into the spool, and return that attempt's number.
+
+        If there is none, return the first unused number. A damaged file is never replaced, only followed by another.
+        """
         for attempt in count():
             name = records.merged_name(manifest.index, number, attempt)
             try:

@@ -1,4 +1,4 @@
-"""The parameters that a run began without. Sites compare digests of them, and move only what differs."""
+"""The parameters that were frozen when a run began. Sites compare their digests, and transfer only what differs."""
 
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future
@@ -22,25 +22,33 @@ from lightning_diloco.store.tensors.local_state import real_shard
 from lightning_diloco.store.tensors.routing import Router
 from lightning_diloco.weights.global_weights import GlobalWeights
 
-# So little is stored with the run at once, which costs less than asking for it and lets `export` give the whole model.
+# Frozen parameters up to this total size are stored when the run begins.
+# That costs less than a request for them, and lets `export` give the whole model.
 SMALL_BYTES = MB
 
 
 class FrozenBase:
-    """Collective. Tensor subclasses, such as quantized ones, have no bytes to compare, and are each site's own."""
+    """Compares, uploads and downloads a site's frozen parameters. Its methods are collective.
+
+    Tensor subclasses, such as quantized weights, have no plain bytes to compare, so each site keeps its own.
+    """
 
     def __init__(
         self, weights: GlobalWeights, model: RunModel, site: Site, ranks: SingleRank, incarnation: int
     ) -> None:
-        self._weights, self._model, self._site, self._ranks = weights, model, site, ranks
-        self._job, self._serial = (site.replica, incarnation), 0
-        self._given: set[str] = set()
+        self._weights = weights
+        self._model = model
+        self._site = site
+        self._ranks = ranks
+        self._job = (site.replica, incarnation)
+        self._serial = 0
+        self._uploaded: set[str] = set()
 
     def digests(self, names: Collection[str]) -> dict[str, str]:
         return digests_of(((item.name, local_reals(item.parameter)) for item in self._held(names)), self._ranks)
 
     def lacking(self, run: RunRecord, names: Collection[str]) -> set[str]:
-        """Those whose values here are not the run's."""
+        """Return the names of the frozen parameters whose values at this site differ from the run's."""
         return {name for name, digest in self.digests(run.frozen.keys() & names).items() if digest != run.frozen[name]}
 
     def give_if_small(self, run: RunRecord) -> None:
@@ -49,12 +57,19 @@ class FrozenBase:
             self._ranks.wait(self.give(run, run.frozen.keys()))
 
     def give(self, run: RunRecord, names: Collection[str]) -> "Future[None] | None":
-        """Start to upload those that still have the run's values here. Returns the upload, if there is one."""
-        names = set(names) - self._given - self.lacking(run, names)
+        """Start to upload the named parameters that still have the run's values here and are not uploaded yet.
+
+        Return the upload's future, or None if there is nothing to upload.
+        """
+        names = set(names) - self._uploaded - self.lacking(run, names)
         if not names:
             return None
-        self._given, self._serial, transfers = self._given | names, self._serial + 1, self._site.transfers
-        held, spool, mask = self._held(names), DiskSpool(), self._model.mask(names)
+        self._uploaded = self._uploaded | names
+        self._serial = self._serial + 1
+        transfers = self._site.transfers
+        held = self._held(names)
+        spool = DiskSpool()
+        mask = self._model.mask(names)
         router = self._router(held)
         slices = self._model.frozen_slices(mask)
 
@@ -71,11 +86,14 @@ class FrozenBase:
         return self._ranks.clock.submit(upload)
 
     def stored(self) -> list[FrozenSet]:
-        """Not collective."""
+        """List the sets of frozen parameters in the store. Not collective."""
         return self._site.files.sound_records(FrozenSet, "frozen")
 
     def take(self, names: Collection[str], stored: Sequence[FrozenSet]) -> set[str]:
-        """Write the run's values to the first holder of each of these that is stored. Returns their names."""
+        """Download the named parameters that are stored, and return their names.
+
+        Only the first rank that holds each shard receives the values.
+        """
         taken: set[str] = set()
         for record in stored:
             if wanted := set(self._model.named(record.parameters)) & set(names) - taken:
@@ -90,10 +108,9 @@ class FrozenBase:
                 flat[where].copy_(values)
 
         held = self._held(names)
-        slices = [
-            s for s in self._model.frozen_slices(record.parameters) if any(span.name in names for span in s.spans)
-        ]
-        numbers = [each.number for each in slices if self._ranks.owner(each.number) == self._ranks.rank]
+        all_slices = self._model.frozen_slices(record.parameters)
+        slices = [slice_ for slice_ in all_slices if any(span.name in names for span in slice_.spans)]
+        numbers = [slice_.number for slice_ in slices if self._ranks.owner(slice_.number) == self._ranks.rank]
         spool = self._ranks.on_each(partial(self._site.transfers.download, record.folder, numbers))
         router = self._router(held)
         router.scatter_from(spool, slices, write)

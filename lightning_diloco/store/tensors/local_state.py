@@ -1,4 +1,4 @@
-"""Shows a site's `GlobalWeights`, in whatever layout, as parts of the run's unsplit model. All of it is collective."""
+"""Presents a site's `GlobalWeights`, in any layout, as parts of the run's unsplit model."""
 
 import json
 from collections.abc import Collection, Mapping
@@ -23,21 +23,21 @@ from lightning_diloco.weights.segment import Segment
 
 
 def real_shard(parameter: Tensor) -> Shard:
-    """This rank's shard, as the run counts it: a complex value is two real ones, and a scalar has one dimension."""
+    """Return this rank's shard as the run counts it: a complex value is two reals, and a scalar has one dimension."""
     offset = (*Shard.of(parameter).offset, *[0] * parameter.is_complex())
     return Shard(offset or (0,), tuple(local_reals(parameter).shape) or (1,))
 
 
-def require_same_model(theirs: Mapping[str, Any], own: Mapping[str, Any], at_start: bool, url: str) -> None:
+def require_same_model(run_model: Mapping[str, Any], own: Mapping[str, Any], at_start: bool, url: str) -> None:
     def tensors(described: Mapping[str, Any]) -> dict[str, str]:
-        # Later on, either side may have unfrozen something.
+        # Which parameters are frozen is compared only at the start. Later, either side may have unfrozen some.
         frozen = described["frozen"] if at_start else ()
         return {
             name: f"{tuple(shape)} {dtype}{', frozen' * (name in frozen)}"
             for name, (shape, dtype) in described["tensors"].items()
         }
 
-    if report := differences(tensors(theirs), json.loads(json.dumps(tensors(own))), ("in the run", "here")):
+    if report := differences(tensors(run_model), json.loads(json.dumps(tensors(own))), ("in the run", "here")):
         raise ValueError(
             f"This site and the run at {url} differ in their model: {report}. "
             "Start every site with the same code and options, or give a new run a new URL."
@@ -45,18 +45,19 @@ def require_same_model(theirs: Mapping[str, Any], own: Mapping[str, Any], at_sta
 
 
 class LocalState:
-    """What this rank has of the run's parameters and buffers."""
+    """This rank's part of the run's parameters and buffers. Its methods are collective unless they say otherwise."""
 
     def __init__(self, weights: GlobalWeights, groups: Groups) -> None:
-        self._weights, self._groups = weights, groups
+        self._weights = weights
+        self._groups = groups
         self._segments: list[Segment] = []
         self._pieces: list[Piece] = []
         split = split_of(weights.model)
-        # A buffer that stages share has another name in each. The run knows it by the first.
+        # A buffer that pipeline stages share has a different name in each stage. The run uses the first name.
         self._run_name = {name: tie.names[0] for tie in (split.buffer_ties if split else ()) for name in tie.names}
 
     def describe(self) -> dict[str, Any]:
-        """Enough to compare two sites' models, and to rebuild a `state_dict` without one."""
+        """Describe the model well enough to compare it with another site's, and to build a `state_dict` without it."""
         weights = self._weights
         reshard(weights.model)
         parameters = {item.name: item.parameter for item in weights.parameters}
@@ -74,27 +75,32 @@ class LocalState:
         return {"tensors": tensors, "buffers": list(buffers), "frozen": list(frozen), "keys": keys}
 
     def hold(self, names: Collection[str]) -> list[Piece]:
-        """Not collective."""
+        """Give the named parameters a `G` if they have none, and return all of this rank's pieces. Not collective."""
         self._weights.track(names)
         if (segments := self._weights.segments) != self._segments:
-            self._segments, self._pieces = segments, []
-            for segment, bucket in ((each, bucket) for each in segments for bucket in each.buckets):
-                for span in segment.spans(bucket.start, bucket.stop):
-                    shard = real_shard(segment.source_of(span).parameter)
-                    weights = segment.weights[bucket.start : bucket.stop][span.in_buffer]
-                    self._pieces.append(Piece(shard, span, weights, bucket, segment))
+            self._segments = segments
+            self._pieces = []
+            for segment in segments:
+                for bucket in segment.buckets:
+                    for span in segment.spans(bucket.start, bucket.stop):
+                        shard = real_shard(segment.source_of(span).parameter)
+                        weights = segment.weights[bucket.start : bucket.stop][span.in_buffer]
+                        self._pieces.append(Piece(shard, span, weights, bucket, segment))
         return self._pieces
 
     def release(self) -> None:
-        self._segments, self._pieces = [], []
+        self._segments = []
+        self._pieces = []
 
     def encode(self, state: RunState, slices: list[Slice], uploads: Spool) -> float:
-        """Put this rank's slices of `G - x` into `uploads`. Returns the sum of their squares."""
-        codec, squares = self._weights.codec, []
+        """Encode this rank's slices of `G - x` into `uploads`, and return the sum of their squared values."""
+        codec = self._weights.codec
+        squares = []
 
         def read(position: int, where: slice, out: Tensor) -> None:
             piece = state.pieces[position]
-            start, device = piece.bucket.start + piece.span.offset + where.start, piece.weights.device
+            start = piece.bucket.start + piece.span.offset + where.start
+            device = piece.weights.device
             values = out if out.device == device else torch.empty_like(out, device=device)
             assert piece.segment is not None
             piece.segment.subtract_local(start, start + len(out), values)
@@ -106,7 +112,8 @@ class LocalState:
             _sent_error(state.pieces[position])[where].copy_(error)
 
         for batch, own in state.router.batches(slices):
-            values, error = own and payloads.room_for(own, codec, state.device), None
+            values = own and payloads.room_for(own, codec, state.device)
+            error = None
             state.router.gather(batch, read, values)
             if own is not None and values is not None:
                 error = torch.zeros_like(values) if codec.wants_error_feedback else None
@@ -117,32 +124,43 @@ class LocalState:
         return sum(squares)
 
     def global_buffers(self) -> NamedTensors:
-        """Those that a run would begin with."""
-        buffers, persistent = self._weights.buffers, persistent_buffers(self._weights.model)
+        """Return the unsplit buffers with which a new run would begin. Only the first rank gets them."""
+        buffers = self._weights.buffers
+        persistent = persistent_buffers(self._weights.model)
         return self.whole_buffers({n: v for n, v in buffers.kept.items() if n in persistent or buffers.is_frozen(n)})
 
     def whole_buffers(self, own: NamedTensors) -> NamedTensors:
-        """On the first rank, from the ranks' values. A shard that its rank doesn't give has not changed."""
-        buffers, live, replica = self._weights.buffers, self._live(), self._groups.replica
+        """Assemble unsplit buffers from each rank's `own` values. The result is empty on all ranks but the first.
+
+        If a rank leaves its shard of a buffer out of `own`, that shard has not changed and is read from the model.
+        """
+        buffers = self._weights.buffers
+        live = self._live()
+        replica = self._groups.replica
         if self._groups.position.data:  # buffers follow the first data rank
             own = {name: own[name] for name in own.keys() & buffers.sharded_over_data()}
-        named = set().union(*replica.gather_objects({name for name in own if is_dtensor(live.get(name))}))
-        own = own | {name: local(live[name]).cpu() for name in named - own.keys() if name in live}
-        places = {name: (tuple(live[name].shape), Shard.of(live[name]).slices) for name in named & own.keys()}
+        sharded = set().union(*replica.gather_objects({name for name in own if is_dtensor(live.get(name))}))
+        own = own | {name: local(live[name]).cpu() for name in sharded - own.keys() if name in live}
+        places = {name: (tuple(live[name].shape), Shard.of(live[name]).slices) for name in sharded & own.keys()}
         parts = {name: (places.get(name), value) for name, value in own.items()}
         whole: NamedTensors = {}
-        for its in reversed(replica.gather_objects(parts)):
-            for name, (region, value) in its.items() if replica.rank == 0 else ():
+        parts_by_rank = replica.gather_objects(parts)
+        if replica.rank != 0:
+            return whole
+        for rank_parts in reversed(parts_by_rank):
+            for name, (region, value) in rank_parts.items():
                 name = self._run_name.get(name, name)
                 if region is None:
                     whole[name] = value
                 else:
-                    whole.setdefault(name, value.new_zeros(region[0]))[region[1]] = value
+                    shape, shard_slices = region
+                    whole.setdefault(name, value.new_zeros(shape))[shard_slices] = value
         return whole
 
     def own_buffers(self, whole: NamedTensors) -> NamedTensors:
-        """Those of this rank's parts that differ from its global ones. Not collective."""
-        buffers, found = self._weights.buffers, {}
+        """Return this rank's parts of the `whole` buffers that differ from its global buffers. Not collective."""
+        buffers = self._weights.buffers
+        found = {}
         for name, tensor in self._live().items():
             if (value := whole.get(self._run_name.get(name, name))) is not None:
                 value = value[Shard.of(tensor).slices].clone() if is_dtensor(tensor) else value

@@ -1,4 +1,7 @@
-"""What a slice holds, and how the members' slices become one. Each is a safetensors file."""
+"""The contents of a slice, and how the members' slices are merged into one.
+
+Each slice is a safetensors file. A "wire" is a tensor of bytes in that file, such as the output of a codec.
+"""
 
 import json
 import zlib
@@ -26,18 +29,19 @@ from lightning_diloco.weights import buffers
 from lightning_diloco.weights.assignment import BlockKey
 from lightning_diloco.weights.buffers import NamedTensors
 
-# So many compressed uploads are passed on as they are. That stays within two payloads, and rounds nothing twice.
-_PASSED_ON = 2
-# Stands for a value that the codec has rounded to zero, because a true zero says that no replica moved that weight.
+# Up to this many compressed uploads are passed on unchanged instead of being merged.
+# A site then still downloads at most two payloads, and no value is rounded twice.
+_MAX_PASSED_ON = 2
+# Replaces a value that the codec has rounded to zero, because an exact zero means that no replica moved that weight.
 _NEARLY_ZERO = 1e-30
 
 Brakes = dict[BlockKey, Tensor]
 
 
 class Merged(NamedTuple):
-    """A slice as its merger has published it. It has the same bits on every machine."""
+    """A merged slice, decoded from the bytes that its merger published. It has the same bits on every machine."""
 
-    # What `Rule.update` takes.
+    # The input of `Rule.update`.
     values: Tensor
     notes: dict[str, Any]
     # The new state of the brake of each of the slice's spans, if the rule has advanced them.
@@ -58,7 +62,7 @@ def unpack(data: Chunk) -> tuple[dict[str, NamedTensors], Any]:
 
 
 def pack_wires(wires: Sequence[Tensor], notes: Any = None) -> memoryview:
-    """Like `pack({"slice": ...})` for bytes, without the library's copies on the heap."""
+    """Pack byte tensors in the format of `pack({"slice": ...})`, without the copies that safetensors makes."""
     ranges = pairwise(accumulate(map(len, wires), initial=0))
     entries = {
         f"slice/{n}": {"dtype": "U8", "shape": [b - a], "data_offsets": [a, b]} for n, (a, b) in enumerate(ranges)
@@ -69,14 +73,14 @@ def pack_wires(wires: Sequence[Tensor], notes: Any = None) -> memoryview:
 
 
 def unpack_wires(data: Chunk) -> tuple[list[Tensor], Any]:
-    """The wires may share the memory of `data`."""
+    """Return the wires and the notes of a slice. The wires may share the memory of `data`."""
     entries, notes, body = _read_header(data)
     values = torch.frombuffer(joined(body), dtype=torch.uint8)
     return [values[slice(*entries[f"slice/{n}"]["data_offsets"])] for n in range(len(entries))], notes
 
 
 def _read_header(data: Chunk) -> tuple[dict[str, Any], Any, memoryview]:
-    """The tensors' entries, the notes, and what follows them."""
+    """Split a safetensors file into its tensors' entries, its notes, and the bytes after the header."""
     end = 8 + int.from_bytes(data[:8], "little")
     entries = json.loads(bytes(data[8:end]))
     return entries, json.loads(entries.pop("__metadata__")["notes"]), memoryview(data)[end:]
@@ -90,16 +94,16 @@ def unpack_values(data: Chunk, dtype: torch.dtype = torch.uint8) -> Tensor:
     return unpack_wires(data)[0][0].view(dtype)
 
 
-def room_for(each: Slice, codec: Codec, device: torch.device | str = "cpu") -> Tensor:
-    """Zeros, in whole blocks."""
-    size = each.size + -each.size % codec.multiple
+def room_for(slice_: Slice, codec: Codec, device: torch.device | str = "cpu") -> Tensor:
+    """Allocate zeros for a slice's values, padded to whole blocks of the codec."""
+    size = slice_.size + -slice_.size % codec.multiple
     if torch.device(device).type == "cpu":
-        return torch.frombuffer(mapped(size * each.dtype.itemsize), dtype=each.dtype)
-    return torch.zeros(size, dtype=each.dtype, device=device)
+        return torch.frombuffer(mapped(size * slice_.dtype.itemsize), dtype=slice_.dtype)
+    return torch.zeros(size, dtype=slice_.dtype, device=device)
 
 
 def encode(values: Tensor, codec: Codec, error: Tensor | None = None) -> Tensor:
-    """Uses up the values."""
+    """Encode the values as a wire. This may overwrite `values`, or return a view of them."""
     if codec.is_lossless:
         return values.view(torch.uint8)
     wire = values.new_empty(1, codec.size(len(values), values.dtype), dtype=torch.uint8)
@@ -107,18 +111,23 @@ def encode(values: Tensor, codec: Codec, error: Tensor | None = None) -> Tensor:
     return wire[0]
 
 
-def decode(wire: Tensor, each: Slice, codec: Codec) -> Tensor:
-    """May share the wire's memory."""
+def decode(wire: Tensor, slice_: Slice, codec: Codec) -> Tensor:
+    """Decode a wire into a slice's values. The result may share the wire's memory."""
     if codec.is_lossless:
-        return wire.view(each.dtype)
-    codec.decode(wire[None], (values := room_for(each, codec, wire.device))[None])
+        return wire.view(slice_.dtype)
+    values = room_for(slice_, codec, wire.device)
+    codec.decode(wire[None], values[None])
     return values
 
 
-def read_merged(data: Chunk, each: Slice, codec: Codec, device: torch.device) -> Merged:
-    """The wires hold one term of a sum for each share. The notes give the numbers of any further wires."""
+def read_merged(data: Chunk, slice_: Slice, codec: Codec, device: torch.device) -> Merged:
+    """Decode a merged slice.
+
+    Its values are the sum of the first wires, each weighted by its entry in `notes["shares"]`.
+    `notes["moved"]` and `notes["brakes"]`, if present, are the positions of further wires.
+    """
     wires, notes = unpack_wires(data)
-    terms = (decode(wire.to(device), each, codec).mul_(s) for wire, s in zip(wires, notes["shares"], strict=False))
+    terms = (decode(wire.to(device), slice_, codec).mul_(s) for wire, s in zip(wires, notes["shares"], strict=False))
     values = next(terms)
     for term in terms:
         values.add_(term)
@@ -127,9 +136,8 @@ def read_merged(data: Chunk, each: Slice, codec: Codec, device: torch.device) ->
         values.masked_fill_(is_moved.logical_and_(values == 0), _NEARLY_ZERO)
     if "brakes" not in notes:
         return Merged(values, notes, ())
-    return Merged(
-        values, notes, [part.clone().view(each.dtype) for part in wires[notes["brakes"]].chunk(len(each.spans))]
-    )
+    brake_wires = wires[notes["brakes"]].chunk(len(slice_.spans))
+    return Merged(values, notes, [part.clone().view(slice_.dtype) for part in brake_wires])
 
 
 def _pack_mask(mask: Tensor) -> Tensor:
@@ -151,65 +159,90 @@ def moved_in(head: RunPosition) -> str:
 
 
 class SyncMerge:
-    """The tasks of the sync that led to `head`. `kept` and `brakes` are the global buffers and the brakes before it."""
+    """Builds the merge tasks of the sync that led to `head`.
+
+    `kept` and `brakes` are the global buffers and the brakes before that sync.
+    """
 
     def __init__(
         self, model: RunModel, head: RunPosition, kept: NamedTensors, brakes: Brakes, device: torch.device
     ) -> None:
-        self._model, self._plan, self._members, self._kept = model, head.plan, head.manifest.members, kept
-        self._codec, self._rule = CODECS[head.plan.settings["compression"]](), rule_of(head.plan.settings)
-        self._moved, self._ending, self._brakes, self._device = moved_in(head), head.ending, brakes, device
+        self._model = model
+        self._plan = head.plan
+        self._members = head.manifest.members
+        self._kept = kept
+        self._codec = CODECS[head.plan.settings["compression"]]()
+        self._rule = rule_of(head.plan.settings)
+        self._moved = moved_in(head)
+        self._ending = head.ending
+        self._brakes = brakes
+        self._device = device
 
     def tasks(self) -> Iterator[MergeTask]:
         if senders := [member for member in self._members if member.has_buffers]:
             yield MergeTask(0, [(member, 0) for member in senders], partial(self._merge_buffers, senders))
         for target in self._model.sync_slices(self._moved, self._plan):
-            sources = [(member, each) for member in self._members for each in self._sources(member, target)]
-            numbers = [(member, each.number) for member, each in sources]
+            sources = [(member, source) for member in self._members for source in self._sources(member, target)]
+            numbers = [(member, source.number) for member, source in sources]
             yield MergeTask(target.number, numbers, partial(self._merge_slice, target, sources))
 
     def _sources(self, member: Marker, target: Slice) -> list[Slice]:
-        """A member that has trained other parameters than the rest has cut its upload otherwise."""
+        """Return the member's slices that overlap `target`.
+
+        A member that has trained a different set of parameters has cut its upload differently.
+        """
         if member.moved == self._moved:
             return [target]
-        return [each for each in self._model.sync_slices(member.moved, self._plan) if any(_common(each, target))]
+        return [
+            source for source in self._model.sync_slices(member.moved, self._plan) if any(_overlaps(source, target))
+        ]
 
     def _merge_slice(
         self, target: Slice, sources: Sequence[tuple[Marker, Slice]], uploads: Iterator[Chunk | None]
     ) -> Chunk:
-        codec, total = self._codec, sum(member.samples for member in self._members)
+        codec = self._codec
+        total = sum(member.samples for member in self._members)
         is_matrix = self._ending is Ending.NONE and bool(self._model.row_blocks(target.spans[0].name, self._rule))
-        passes_on = len(sources) <= _PASSED_ON and all(each == target for _, each in sources)
+        passes_on = len(sources) <= _MAX_PASSED_ON and all(source == target for _, source in sources)
         passes_on &= not (codec.is_lossless or is_matrix)
-        mean, square, wires, shares, sound = room_for(target, codec), 0.0, [], [], set()
-        for data, (member, each) in zip(uploads, sources, strict=True):
+        mean = room_for(target, codec)
+        square = 0.0
+        wires = []
+        shares = []
+        sound = set()
+        for data, (member, source) in zip(uploads, sources, strict=True):
             if data is not None:
-                wire, share = unpack_values(data), member.samples / total
-                values = decode(wire, each, codec)
-                for there, here in [(slice(each.size),) * 2] if each == target else _common(each, target):
-                    square += share * _square(values[there])
-                    mean[here].add_(values[there].mul_(share))
+                wire = unpack_values(data)
+                share = member.samples / total
+                values = decode(wire, source, codec)
+                overlaps = [(slice(source.size), slice(source.size))] if source == target else _overlaps(source, target)
+                for in_source, in_target in overlaps:
+                    square += share * _square(values[in_source])
+                    mean[in_target].add_(values[in_source].mul_(share))
                 sound.add(member.replica)
-                wires += [wire] * passes_on
-                shares += [share] * passes_on
+                if passes_on:
+                    wires.append(wire)
+                    shares.append(share)
         damaged = {member.replica: member.samples for member, _ in sources if member.replica not in sound}
         if damaged and sound:
             scale = total / (total - sum(damaged.values()))
-            square, shares = square * scale, [share * scale for share in shares]
+            square = square * scale
+            shares = [share * scale for share in shares]
             mean.mul_(scale)
         notes: dict[str, Any] = {"norm": _square(mean), "square": square, "damaged": sorted(damaged)}
         extras = self._merge_matrices(target, mean, sound) if is_matrix and sound else {}
         if not wires:
             if self._rule.keeps_unmoved and codec.wants_error_feedback:
                 extras["moved"] = _pack_mask(mean != 0)
-            wires, shares = [encode(mean, codec)], [1.0]
+            wires = [encode(mean, codec)]
+            shares = [1.0]
         notes |= {"shares": shares} | {name: number for number, name in enumerate(extras, start=len(wires))}
         return pack_wires([*wires, *extras.values()], notes)
 
     def _merge_matrices(self, target: Slice, mean: Tensor, sound: set[int]) -> dict[str, Tensor]:
-        """Merge the slice's blocks in place. Returns the wire of their brakes, if they have any."""
+        """Merge the slice's matrix blocks in place. Return the wire of their brakes, if they have any."""
         samples = [member.samples for member in self._members if member.replica in sound]
-        # Unequal shares average away as much noise as this many equal ones.
+        # The effective number of replicas: so many equal shares would average away as much noise as these shares.
         replicas = sum(samples) ** 2 / sum(count**2 for count in samples)
         states = []
         for span in target.spans:
@@ -229,12 +262,12 @@ class SyncMerge:
         return pack({"buffer": buffers.merge(changes, samples, self._kept, persistent.__contains__)})
 
 
-def _common(source: Slice, target: Slice) -> Iterator[tuple[slice, slice]]:
-    """The values that both hold, as ranges of each."""
-    for there, here in ((a, b) for a in source.spans for b in target.spans if a.name == b.name):
-        start, stop = max(there.start, here.start), min(there.stop, here.stop)
+def _overlaps(source: Slice, target: Slice) -> Iterator[tuple[slice, slice]]:
+    """Yield the values that two slices have in common, as pairs of a range of `source` and a range of `target`."""
+    for source_span, target_span in ((a, b) for a in source.spans for b in target.spans if a.name == b.name):
+        start, stop = max(source_span.start, target_span.start), min(source_span.stop, target_span.stop)
         if start < stop:
-            first, second = (span.offset + start - span.start for span in (there, here))
+            first, second = (span.offset + start - span.start for span in (source_span, target_span))
             yield slice(first, first + stop - start), slice(second, second + stop - start)
 
 

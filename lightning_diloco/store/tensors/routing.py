@@ -1,4 +1,4 @@
-"""Carries values between the ranks that hold them, in any layout, and the ranks that move their slices."""
+"""Moves values between the ranks that hold them, in any layout, and the ranks that upload or download their slices."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,17 +15,18 @@ from lightning_diloco.store.bucket.spool import Spool
 from lightning_diloco.store.protocol.ranks import SingleRank
 from lightning_diloco.store.tensors import payloads
 
-# Is given one of this rank's parts by its position, a range counted from the part's start, and that range's values.
+# A callback that reads or writes one of this rank's parts.
+# Its arguments are the part's position in the list of parts, a range within the part, and that range's values.
 Access = Callable[[int, slice, Tensor], object]
 
 
 class _Route(NamedTuple):
     """The values that one rank's part has in common with one of a slice's spans."""
 
-    # Of the part, in the list that its rank gave to the `Router`.
+    # The part's position in the list that its rank gave to the `Router`.
     position: int
     in_part: slice
-    # Gives the values' places in the slice. For a shard of columns that is an index as large as the values.
+    # Returns the values' positions in the slice. It is lazy, because a shard of columns needs an index for every value.
     in_slice: Callable[[], slice | Tensor]
 
     @property
@@ -33,9 +34,14 @@ class _Route(NamedTuple):
         return self.in_part.stop - self.in_part.start
 
 
-class Router:
-    """Collective. It moves one slice a rank at a time, which bounds its memory.
+# By peer: the routes that a message covers, and the buffer for their values.
+_Messages = dict[int, tuple[list[_Route], Tensor]]
 
+
+class Router:
+    """Gathers slices from the ranks' parts, and scatters slices to them. Its methods are collective.
+
+    Each rank handles one slice at a time, which bounds the memory.
     Each of a rank's `parts` is a shard of a parameter, and the span of that shard which the rank holds.
     """
 
@@ -50,13 +56,13 @@ class Router:
                 self._parts[rank, span.name].append((position, shard, span))
 
     def batches(self, slices: Sequence[Slice]) -> Iterator[tuple[dict[int, Slice], Slice | None]]:
-        """Each wave's slices by rank, and this rank's."""
-        for _, members in groupby(slices, key=lambda each: self._ranks.batch(each.number)):
-            batch = {self._ranks.owner(each.number): each for each in members}
+        """Yield each batch's slices by owning rank, together with this rank's slice or None."""
+        for _, members in groupby(slices, key=lambda slice_: self._ranks.batch(slice_.number)):
+            batch = {self._ranks.owner(slice_.number): slice_ for slice_ in members}
             yield batch, batch.get(self._ranks.rank)
 
     def gather_into(self, spool: Spool, slices: Sequence[Slice], read: Access) -> None:
-        """Pack this rank's slices as they are, with no codec."""
+        """Gather this rank's slices, and put them into the spool uncompressed."""
         for batch, own in self.batches(slices):
             values = own and torch.empty(own.size, dtype=own.dtype, device="cpu")
             self.gather(batch, read, values)
@@ -68,7 +74,7 @@ class Router:
             self.scatter(batch, own and payloads.unpack_values(spool.take(own.number), own.dtype), write)
 
     def gather(self, batch: Mapping[int, Slice], read: Access, out: Tensor | None) -> None:
-        """Fill `out` with this rank's slice. `read` fills the values that it is given."""
+        """Fill `out` with this rank's slice. `read` must copy a part's values into the tensor that it is given."""
         held, moved = self._messages(batch)
         for routes, message in held.values():
             for route, values in _split(routes, message):
@@ -81,12 +87,13 @@ class Router:
                 out[route.in_slice()] = values.to(out.device)
         for route in self._routes(batch[self._ranks.rank], self._ranks.rank):
             where = route.in_slice()
-            read(route.position, route.in_part, values := out[where])
+            values = out[where]
+            read(route.position, route.in_part, values)
             if isinstance(where, Tensor):
                 out[where] = values
 
     def scatter(self, batch: Mapping[int, Slice], values: Tensor | None, write: Access) -> None:
-        """Hand this rank's slice to the ranks that hold its parts. `write` may use up what it is given."""
+        """Send this rank's slice to the ranks that hold its parts. `write` may modify the tensor that it is given."""
         held, moved = self._messages(batch)
         for routes, message in moved.values():
             for route, part in _split(routes, message):
@@ -100,26 +107,32 @@ class Router:
             for route in self._routes(batch[self._ranks.rank], self._ranks.rank):
                 write(route.position, route.in_part, values[route.in_slice()])
 
-    def _messages(self, batch: Mapping[int, Slice]) -> list[dict[int, tuple[list[_Route], Tensor]]]:
-        """By peer: room for what this rank holds of the peer's slice, and for what the peer holds of this rank's."""
-        rank = self._ranks.rank
-        held = {other: (each, rank) for other, each in batch.items()}
-        moved = {other: (batch[rank], other) for other in range(self._ranks.size) if rank in batch}
-        return [
-            {
-                other: (routes, torch.empty(sum(o.size for o in routes), dtype=each.dtype, device="cpu"))
-                for other, (each, holder) in pairs.items()
-                if other != rank and (routes := self._routes(each, holder))
-            }
-            for pairs in (held, moved)
-        ]
+    def _messages(self, batch: Mapping[int, Slice]) -> tuple[_Messages, _Messages]:
+        """Allocate a batch's messages, by peer.
 
-    def _routes(self, each: Slice, holder: int) -> list[_Route]:
+        The first result is for what this rank holds of each peer's slice.
+        The second is for what each peer holds of this rank's slice.
+        """
+        rank = self._ranks.rank
+
+        def allocate(slices_and_holders: Mapping[int, tuple[Slice, int]]) -> _Messages:
+            messages: _Messages = {}
+            for peer, (slice_, holder) in slices_and_holders.items():
+                if peer != rank and (routes := self._routes(slice_, holder)):
+                    size = sum(route.size for route in routes)
+                    messages[peer] = routes, torch.empty(size, dtype=slice_.dtype, device="cpu")
+            return messages
+
+        held = {peer: (slice_, rank) for peer, slice_ in batch.items()}
+        moved = {peer: (batch[rank], peer) for peer in range(self._ranks.size) if rank in batch}
+        return allocate(held), allocate(moved)
+
+    def _routes(self, slice_: Slice, holder: int) -> list[_Route]:
         found = []
-        for span in each.spans:
+        for span in slice_.spans:
             shape = self._shapes[span.name]
             for position, shard, held in self._parts.get((holder, span.name), ()):
-                # A shard keeps the order of the parameter's values, so what it has of a span is one range of it.
+                # A shard keeps the order of the parameter's values, so its overlap with a span is a single range.
                 start = max(held.start, shard.count_before(span.start, shape))
                 stop = min(held.stop, shard.count_before(span.stop, shape))
                 if start < stop:

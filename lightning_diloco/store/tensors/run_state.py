@@ -1,4 +1,4 @@
-"""A run's outer state, split over a site's ranks, and how a manifest moves it."""
+"""A run's outer state, split over a site's ranks, and how a manifest updates it."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from copy import deepcopy
@@ -31,26 +31,24 @@ from lightning_diloco.weights.assignment import BlockKey
 from lightning_diloco.weights.buffers import NamedTensors
 from lightning_diloco.weights.segment import Bucket, Segment
 
-# The key of `G`, beside those of the outer optimizer's tensors.
+# The key of `G` in a dict that also has the outer optimizer's tensors.
 GLOBAL = ""
 
 
 class Piece(NamedTuple):
-    """What one bucket has of one parameter."""
+    """The part of one parameter that lies in one bucket."""
 
     shard: Shard
     # The range of the flattened shard, and where it lies in the bucket.
     span: Span
     weights: Tensor
     bucket: Bucket
-    # None outside a job.
+    # None when the state is held by `WholeTensors`.
     segment: Segment | None = None
 
     def tensors(self) -> dict[str, Tensor]:
-        state = self.bucket.state.items()
-        return {GLOBAL: self.weights} | {
-            key: value[self.span.in_buffer] for key, value in state if is_elementwise(value)
-        }
+        state = {key: value[self.span.in_buffer] for key, value in self.bucket.state.items() if is_elementwise(value)}
+        return {GLOBAL: self.weights} | state
 
     def tensor(self, key: str) -> Tensor:
         if key != GLOBAL and key not in self.bucket.state:
@@ -59,16 +57,19 @@ class Piece(NamedTuple):
 
 
 class SyncNotes(NamedTuple):
-    """What the mergers found. The first two are as in `SyncReport`."""
+    """The statistics that the mergers published with a sync. The first two fields are as in `SyncReport`."""
 
     norm_squared: float = 0.0
     drift_squared: float = 0.0
-    # Members whose upload was damaged, in some slice at least.
+    # The members whose upload had at least one damaged slice.
     damaged: frozenset[int] = frozenset()
 
 
 def rule_to_replay(plan: RunPlan, own: TorchOuterOptimizer | None) -> Rule:
-    """The run's rule, which gives the same bits at every site. A custom optimizer is code, which no bucket holds."""
+    """Return the run's rule, in the form that gives the same bits at every site.
+
+    A custom outer optimizer is code, which the bucket doesn't store, so `own` must match the run's.
+    """
     wanted = plan.settings.get("outer_optimizer")
     if wanted and (own is None or own.description != wanted):
         raise DamagedError("the later rounds can't be replayed without the run's `outer_optimizer`")
@@ -76,7 +77,11 @@ def rule_to_replay(plan: RunPlan, own: TorchOuterOptimizer | None) -> Rule:
 
 
 class RunState:
-    """Collective. `hold` gives this rank's pieces, some names' among them: the same list until they change."""
+    """One rank's share of a run's outer state. Its methods are collective.
+
+    `hold(names)` returns all of this rank's pieces, after adding any that are missing for `names`.
+    It must return the same list object until the pieces change.
+    """
 
     def __init__(
         self,
@@ -86,15 +91,19 @@ class RunState:
         optimizer: TorchOuterOptimizer | None,
         device: torch.device,
     ) -> None:
-        self.model, self._ranks, self._hold, self._optimizer, self._device = model, ranks, hold, optimizer, device
+        self.model = model
+        self._ranks = ranks
+        self._hold = hold
+        self._optimizer = optimizer
+        self._device = device
         self.pieces: list[Piece] = []
         self.router = Router(ranks, model.shapes, [])
-        # Whole, on the first rank. The dict is replaced and never changed, so that threads can share it.
+        # The unsplit buffers, on the first rank. The dict is replaced and never modified, so threads can share it.
         self.buffers: NamedTensors = {}
-        # Whole, on every rank, and shared with threads in the same way.
-        # The digests leave them out, because a merger publishes them anew with each sync.
+        # All brakes, on every rank. Threads share this dict in the same way.
+        # The digests don't cover the brakes, because the mergers publish them again with each sync.
         self.brakes: payloads.Brakes = {}
-        # The rest of the outer optimizer's state, for each parameter that it has stepped.
+        # The outer optimizer's state that is not elementwise, for each parameter that it has stepped.
         self._scalars: dict[str, OptimizerState] = {}
         self._digests: dict[str, dict[str, str]] = {}
         self._buffers_digest = ""
@@ -102,9 +111,15 @@ class RunState:
         self.notes = SyncNotes()
 
     def start_from(self, buffers: NamedTensors, frozen: Mapping[str, str]) -> None:
-        """Take what the pieces hold for the state. `frozen` has digests of what the run began without."""
+        """Take the pieces' current values as the state.
+
+        `frozen` has the digests of the parameters that were frozen when the run began.
+        """
         self.refresh()
-        self.buffers, self._frozen, self._digests, self._buffers_digest = buffers, frozen, {}, ""
+        self.buffers = buffers
+        self._frozen = frozen
+        self._digests = {}
+        self._buffers_digest = ""
         self._scalars = {
             piece.span.name: {key: value for key, value in piece.bucket.state.items() if not is_elementwise(value)}
             for piece in self.pieces
@@ -112,20 +127,21 @@ class RunState:
         }
 
     def gather_brakes(self, own: payloads.Brakes) -> None:
-        """Take the ranks' brakes over, in place of any earlier ones of the same blocks."""
+        """Collect the brakes of all ranks. They replace any earlier brakes of the same blocks."""
         by_rank = self._ranks.gather({key: state.cpu() for key, state in own.items()})
         self.brakes = self.brakes | {key: state for brakes in by_rank for key, state in brakes.items()}
 
     def refresh(self, names: Collection[str] = ()) -> None:
+        """Make sure that the pieces cover `names`, and rebuild the router if any rank's pieces have changed."""
         pieces = self._hold(names)
         if any(self._ranks.gather(pieces is not self.pieces)):
-            self.pieces, self.router = (
-                pieces,
-                Router(self._ranks, self.model.shapes, [(p.shard, p.span) for p in pieces]),
-            )
+            self.router = Router(self._ranks, self.model.shapes, [(piece.shard, piece.span) for piece in pieces])
+            self.pieces = pieces
 
     def digests(self, head: RunPosition) -> list[str]:
-        names, fragments = self.model.named(head.manifest.tracked), head.plan.schedule.fragments
+        """Return one digest for each fragment. The last fragment's digest also covers the buffers."""
+        names = self.model.named(head.manifest.tracked)
+        fragments = head.plan.schedule.fragments
         by_name = self.digests_by_name(names)
         if not self._buffers_digest:
             own = digests_of(self.buffers.items(), SingleRank(Clock()))
@@ -136,42 +152,46 @@ class RunState:
         return [checksum_of(content).partition(":")[2] for content in contents]
 
     def digests_by_name(self, names: Collection[str]) -> dict[str, dict[str, str]]:
-        """Of each of a parameter's tensors that is not all zeros."""
+        """Return the digests of each parameter's `G` and optimizer tensors. Tensors of only zeros are left out."""
         if unknown := set(names) - self._digests.keys():
             self.refresh(unknown)
             pieces = (piece for piece in self.pieces if piece.span.name in unknown)
             parts = (((p.span.name, key), part) for p in pieces for key, part in p.tensors().items())
             self._digests |= {name: {} for name in unknown}
             for (name, key), digest in digests_of(parts, self._ranks).items():
-                self._digests[name] |= {key: digest} if digest != ZEROS else {}
+                if digest != ZEROS:
+                    self._digests[name][key] = digest
         return {name: self._digests[name] for name in names}
 
     def is_intact(self, names: Collection[str]) -> bool:
-        """Whether nothing has written to these parameters' state since it was last digested."""
+        """Return whether these parameters' state is unchanged since its digests were last computed."""
         before = {name: self._digests.pop(name) for name in names if name in self._digests}
         return self.digests_by_name(before.keys()) == before
 
     def forget_digests(self, names: Collection[str]) -> None:
-        self._digests = {name: its for name, its in self._digests.items() if name not in names}
+        self._digests = {name: digests for name, digests in self._digests.items() if name not in names}
 
     def merge_tasks(self, head: RunPosition) -> list[MergeTask]:
         tasks = payloads.SyncMerge(self.model, head, self.buffers, self.brakes, self._device).tasks()
         return [task for task in tasks if self._ranks.owner(task.number) == self._ranks.rank]
 
     def check(self, head: RunPosition, manifest: SyncManifest, strict: bool) -> None:
+        """Prepare the parameters that `manifest` unfreezes, and raise DamagedError if it can't be applied here."""
         if manifest.members:
             rule_to_replay(head.plan, self._optimizer)
         if manifest.tracked != head.manifest.tracked:
-            thawed = set(self.model.named(manifest.tracked)) - set(self.model.named(head.manifest.tracked))
-            self.refresh(thawed)
-            riding = self._ranks.share({name: self.buffers[name] for name in thawed if name in self.buffers})
-            for piece in (piece for piece in self.pieces if piece.span.name in riding):
+            unfrozen = set(self.model.named(manifest.tracked)) - set(self.model.named(head.manifest.tracked))
+            self.refresh(unfrozen)
+            # Frozen parameters that changed were synced with the buffers, so their values come from there.
+            from_buffers = self._ranks.share({name: self.buffers[name] for name in unfrozen if name in self.buffers})
+            for piece in (piece for piece in self.pieces if piece.span.name in from_buffers):
                 name, start, stop, _ = piece.span
-                whole = local_reals(riding[name])
+                whole = local_reals(from_buffers[name])
                 piece.weights.copy_(whole.reshape(-1)[piece.shard.positions(start, stop, self.model.shapes[name])])
-            pieces = [piece for piece in self.pieces if piece.span.name in thawed - riding.keys()]
+            pieces = [piece for piece in self.pieces if piece.span.name in unfrozen - from_buffers.keys()]
             parts = ((p.span.name, p.weights.to(self.model.dtypes[p.span.name].to_real())) for p in pieces)
-            lacking = [name for name, its in digests_of(parts, self._ranks).items() if its != self._frozen.get(name)]
+            digests = digests_of(parts, self._ranks)
+            lacking = [name for name, digest in digests.items() if digest != self._frozen.get(name)]
             if lacking and strict:
                 raise DamagedError(f"the values that {listed(lacking)} had while frozen are not here")
 
@@ -182,13 +202,16 @@ class RunState:
             if after.ending is Ending.UNDO_MOMENTUM:
                 self._undo_momentum(after)
             return
-        moved, codec = payloads.moved_in(after), CODECS[head.plan.settings["compression"]]()
-        self.refresh(names := self.model.named(moved))
+        moved = payloads.moved_in(after)
+        codec = CODECS[head.plan.settings["compression"]]()
+        names = self.model.named(moved)
+        self.refresh(names)
         scalars: dict[str, OptimizerState] = {}
         rule = rule_to_replay(head.plan, self._optimizer)
         notes = []
         for batch, own in self.router.batches(self.model.sync_slices(moved, head.plan)):
-            values, brakes = None, {}
+            values = None
+            brakes = {}
             if own is not None:
                 values, slice_notes, states = payloads.read_merged(merged.take(own.number), own, codec, self.device)
                 brakes = dict(zip((payloads.block_of(span, self.model) for span in own.spans), states, strict=False))
@@ -202,13 +225,16 @@ class RunState:
         if any(member.has_buffers for member in manifest.members):
             self._buffers_digest = ""
         self.forget_digests(set(names))
-        notes = [each for its in self._ranks.gather(notes) for each in its]
-        norm, square = (sum(each[key] for each in notes) for key in ("norm", "square"))
-        self.notes = SyncNotes(norm, max(0.0, square - norm), frozenset(r for each in notes for r in each["damaged"]))
+        notes = [note for rank_notes in self._ranks.gather(notes) for note in rank_notes]
+        norm = sum(note["norm"] for note in notes)
+        square = sum(note["square"] for note in notes)
+        damaged = frozenset(replica for note in notes for replica in note["damaged"])
+        self.notes = SyncNotes(norm, max(0.0, square - norm), damaged)
 
     def _undo_momentum(self, head: RunPosition) -> None:
-        """No site had anything to send, so the step is that of a pseudo-gradient of zero."""
-        rule, moved = rule_to_replay(head.plan, self._optimizer), union(*(m.moved for m in head.manifest.left_out))
+        """Take the ending's outer step with a pseudo-gradient of zero, because no site had anything to send."""
+        rule = rule_to_replay(head.plan, self._optimizer)
+        moved = union(*(m.moved for m in head.manifest.left_out))
         names = set(self.model.named(moved)) & self._scalars.keys()
         for position, piece in enumerate(self.pieces):
             if piece.span.name in names:
@@ -228,7 +254,8 @@ class RunState:
         for key, cut in self._snapshot_slices(snapshot.head, snapshot.keys):
             self.router.scatter_from(slices, cut, partial(write, key))
         groups, scalars = payloads.unpack(slices.take(0)) if self._ranks.rank == 0 else ({}, {})
-        self.buffers, self._buffers_digest = groups.pop("buffer", {}), ""
+        self.buffers = groups.pop("buffer", {})
+        self._buffers_digest = ""
         brakes = {_brake_key(name): state for name, state in groups.pop("brake", {}).items()}
         self.gather_brakes(brakes)
         for key, values_by_name in groups.items():
@@ -240,19 +267,25 @@ class RunState:
     def dump(self, head: RunPosition) -> tuple[list[str], Spool]:
         def read(key: str, position: int, where: slice, out: Tensor) -> None:
             tensor = self.pieces[position].tensors().get(key)
-            out.zero_() if tensor is None else out.copy_(tensor[where])
+            if tensor is None:
+                out.zero_()
+            else:
+                out.copy_(tensor[where])
 
         self.refresh(self.model.named(head.manifest.tracked))
         held = {piece.span.name for piece in self.pieces}
         own_keys = {key for piece in self.pieces for key in piece.tensors()}
-        by_rank = self._ranks.gather((own_keys, {name: its for name, its in self._scalars.items() if name in held}))
-        keys, spool = sorted({key for its, _ in by_rank for key in its} - {GLOBAL}), DiskSpool()
+        own_scalars = {name: state for name, state in self._scalars.items() if name in held}
+        by_rank = self._ranks.gather((own_keys, own_scalars))
+        keys = sorted({key for rank_keys, _ in by_rank for key in rank_keys} - {GLOBAL})
+        spool = DiskSpool()
         for key, cut in self._snapshot_slices(head, keys):
             self.router.gather_into(spool, cut, partial(read, key))
         if self._ranks.rank == 0:
             brakes = {f"{row}/{name}": state for (name, row), state in self.brakes.items()}
-            groups, plain = {"buffer": self.buffers, "brake": brakes}, dict[str, OptimizerState]()
-            for name, state in (item for _, its in by_rank for item in its.items()):
+            groups = {"buffer": self.buffers, "brake": brakes}
+            plain = dict[str, OptimizerState]()
+            for name, state in (item for _, rank_scalars in by_rank for item in rank_scalars.items()):
                 plain[name] = {key: value for key, value in state.items() if not isinstance(value, Tensor)}
                 for key in state.keys() - plain[name].keys():
                     groups.setdefault(f"outer.{key}", {})[name] = state[key].to("cpu", copy=True)
@@ -261,7 +294,7 @@ class RunState:
 
     @property
     def device(self) -> torch.device:
-        """Where this rank's pieces are."""
+        """The device of this rank's pieces."""
         return self.pieces[0].weights.device if self.pieces else torch.device("cpu")
 
     def release(self) -> None:
@@ -269,8 +302,8 @@ class RunState:
 
     def _snapshot_slices(self, head: RunPosition, keys: list[str]) -> Iterator[tuple[str, list[Slice]]]:
         cut = self.model.state_slices(head.manifest.tracked)
-        for turn, key in enumerate([GLOBAL, *keys]):
-            yield key, [each._replace(number=each.number + turn * len(cut)) for each in cut]
+        for key_index, key in enumerate([GLOBAL, *keys]):
+            yield key, [slice_._replace(number=slice_.number + key_index * len(cut)) for slice_ in cut]
 
     def _step(
         self,
@@ -281,12 +314,17 @@ class RunState:
         where: slice,
         values: Tensor,
     ) -> None:
-        """The outer step for a range of one parameter. Its new scalars wait until all of its ranges are done."""
+        """Take the outer step for one range of a parameter.
+
+        The new scalars go into `scalars`, because the parameter's other ranges must still see the old ones.
+        """
         piece = self.pieces[position]
-        name, views = piece.span.name, {key: tensor[where] for key, tensor in piece.tensors().items()}
+        name = piece.span.name
+        views = {key: tensor[where] for key, tensor in piece.tensors().items()}
         weights = views.pop(GLOBAL)
         state = views | deepcopy(self._scalars[name]) if name in self._scalars else {}
-        update, matrices = values.to(weights.device), self._matrices(rule, piece, where)
+        update = values.to(weights.device)
+        matrices = self._matrices(rule, piece, where)
         rule.update(update, weights, state, head.manifest.step, head.ending, matrices)
         descend(weights, update)
         scalars[name] = {key: value for key, value in state.items() if not is_elementwise(value)}
@@ -295,9 +333,11 @@ class RunState:
                 piece.tensor(key)[where].copy_(state[key])
 
     def _matrices(self, rule: Rule, piece: Piece, where: slice) -> Matrices:
-        """For each block of a matrix that a range of a piece meets: its place in the range, and its brake."""
-        shape, row_size = self.model.shapes[piece.span.name], self.model.row_size(piece.span.name)
-        first, found = piece.span.start + where.start, []
+        """Return the position in the range and the brake of each matrix block that overlaps a range of a piece."""
+        shape = self.model.shapes[piece.span.name]
+        row_size = self.model.row_size(piece.span.name)
+        first = piece.span.start + where.start
+        found = []
         for rows in self.model.row_blocks(piece.span.name, rule):
             start, stop = (piece.shard.count_before(row * row_size, shape) for row in (rows.start, rows.stop))
             part = slice(max(0, start - first), max(0, min(stop, piece.span.start + where.stop) - first))
@@ -306,22 +346,25 @@ class RunState:
         return found
 
     def _set_scalars(self, scalars: dict[str, OptimizerState]) -> None:
-        """A checkpoint looks for them in the buckets."""
+        """Set the scalars, and copy them into the buckets, where a checkpoint looks for them."""
         self._scalars = scalars
         for piece in self.pieces:
             piece.bucket.state.update(scalars.get(piece.span.name, {}))
 
     def _clear_optimizer(self) -> None:
-        self._scalars, self._digests, self.brakes = {}, {}, {}
+        self._scalars = {}
+        self._digests = {}
+        self.brakes = {}
         for piece in self.pieces:
             piece.bucket.state.clear()
 
 
 class WholeTensors:
-    """Holds a state in one process, outside a job. `values` are the parameters that it starts with."""
+    """Holds an unsplit outer state in one process, outside training. `values` are the parameters' initial values."""
 
     def __init__(self, model: RunModel, values: NamedTensors) -> None:
-        self._model, self._values = model, values
+        self._model = model
+        self._values = values
         self.pieces: list[Piece] = []
 
     def hold(self, names: Collection[str]) -> list[Piece]:
@@ -330,7 +373,8 @@ class WholeTensors:
         return self.pieces
 
     def _piece(self, name: str) -> Piece:
-        size, shape = self._model.size(name), self._model.shapes[name]
+        size = self._model.size(name)
+        shape = self._model.shapes[name]
         weights = torch.zeros(size, dtype=self._model.outer_dtype(name), device="cpu")
         if (given := self._values.get(name)) is not None:
             weights.copy_(local_reals(given).reshape(-1))
@@ -344,5 +388,5 @@ def _brake_key(stored: str) -> BlockKey:
 
 
 def _momentum_kind(plan: RunPlan) -> tuple[str, str]:
-    """The outer optimizer's state outlasts a change of settings only if this does."""
+    """Return the merge and the outer optimizer's class. If either changes, the optimizer's state is cleared."""
     return plan.settings["merge"], plan.settings.get("outer_optimizer", "SGD").partition(" ")[0]
