@@ -1,1 +1,1 @@
-"""Saving and loading a run: the format, and what each rank writes and reads."""
+"""Saves and loads a run: the checkpoint format, and what each rank writes and reads."""

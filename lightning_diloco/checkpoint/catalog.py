@@ -1,4 +1,4 @@
-"""The saves in a folder: how one is committed, found, verified and cleared away. See docs/checkpoints.md."""
+"""Commits, finds, verifies and removes the saves in a folder. See docs/checkpoints.md."""
 
 import json
 import re
@@ -15,11 +15,13 @@ from lightning_diloco.storage.folder import Folder, crc32_checksum
 from lightning_diloco.storage.records import DamagedError, Record, check_version
 
 VERSION = 1
-# The key of {"version", "side"} in a .ckpt.
+# The key under which a .ckpt stores {"version", "side"}.
 KEY = "diloco"
-# Hidden and free of digits, because Lightning takes the digits in a folder's names for version numbers.
+# The folder that holds the side folders.
+# Its name is hidden and has no digits, because Lightning takes digits in a folder's names for version numbers.
 SIDES = ".diloco"
-MAIN, MANIFEST = "checkpoint.ckpt", "manifest.json"
+MAIN = "checkpoint.ckpt"
+MANIFEST = "manifest.json"
 UNREADABLE = "unreadable"
 _SIDE = re.compile(r"\d{8}-[0-9a-f]{8}")
 _LEFTOVER = re.compile(r"\..+\.[0-9a-f]{8}\.(draft|probe)")
@@ -27,7 +29,7 @@ _LEFTOVER = re.compile(r"\..+\.[0-9a-f]{8}\.(draft|probe)")
 
 @dataclass
 class SaveManifest(Record):
-    """Written when all parts are confirmed, just before the .ckpt files that commit the save."""
+    """Describes a save. It is written once all parts are confirmed, just before the .ckpt files that commit it."""
 
     side: str
     step: int
@@ -37,10 +39,10 @@ class SaveManifest(Record):
     topology: dict[str, int]
     settings: dict[str, Any]
     names: list[str]
-    # The latest earlier save of another step, which is kept to fall back on.
+    # The latest earlier save at a different step. It is kept as a fallback.
     previous: str | None = None
     slurm_job: str | None = None
-    # Types in the hyperparameters that can't be loaded safely. Resuming does without the hyperparameters then.
+    # Types in the hyperparameters that can't be loaded safely. If there are any, a resume skips the hyperparameters.
     unsafe_hyperparameters: list[str] = field(default_factory=list)
     files: dict[str, str] = field(default_factory=dict)
     version: int = VERSION
@@ -53,8 +55,9 @@ class SaveManifest(Record):
     @classmethod
     @override
     def _unseal(cls, document: dict[str, Any], url: str) -> dict[str, Any]:
-        version, expected = document["version"], document.pop("checksum")
-        # If the checksum fits this release's version, only the stored digit is damaged.
+        version = document["version"]
+        expected = document.pop("checksum")
+        # If the checksum matches with this release's version filled in, only the stored version number is damaged.
         if _json_checksum(document | {"version": VERSION}) != expected:
             check_version(version, url, VERSION)
         if _json_checksum(document) != expected:
@@ -65,7 +68,7 @@ class SaveManifest(Record):
 class Catalog:
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
-        # By name: how a file was listed when it was read, and its pointer.
+        # By file name: the file's listing entry at the time when it was read, and its pointer.
         self._pointers: dict[str, tuple[dict[str, Any], str | None]] = {}
         self._leftovers: set[str] = set()
 
@@ -73,7 +76,7 @@ class Catalog:
         return self.folder.child(f"{SIDES}/{side}")
 
     def sides(self) -> list[str]:
-        """Oldest first. A name starts with its sequence number."""
+        """List the side folders, oldest first. Each name starts with a sequence number."""
         return sorted(name for name in self.folder.entries(SIDES) if _SIDE.fullmatch(name))
 
     def new_side(self) -> str:
@@ -81,7 +84,10 @@ class Catalog:
         return f"{sequence:08d}-{uuid.uuid4().hex[:8]}"
 
     def pointer(self, name: str) -> str | None:
-        """The side folder that a file names, None for an ordinary checkpoint, or UNREADABLE. Unpickles nothing."""
+        """Return the side folder that a file names, None for an ordinary checkpoint, or UNREADABLE.
+
+        The file is searched as bytes, and nothing is unpickled.
+        """
 
         def find(file: IO[bytes]) -> str | None:
             try:
@@ -95,7 +101,10 @@ class Catalog:
         return self.folder.read_with(name, find)
 
     def pointers(self, also: Collection[str] = ()) -> dict[str, str | None]:
-        """`pointer` for each .ckpt, and for the files that are or were in `also`. Unchanged files are read once."""
+        """Return the `pointer` of each .ckpt, and of each file named in `also` in this or an earlier call.
+
+        A file is read again only if it has changed.
+        """
         found = {}
         for name, entry in self.folder.entries().items():
             if entry["type"] == "directory" or not (name.endswith(".ckpt") or name in also or name in self._pointers):
@@ -107,7 +116,7 @@ class Catalog:
             except FileNotFoundError:
                 continue  # a link whose target was rotated away
             except PermissionError:
-                found[name] = entry, UNREADABLE  # whoever needs it will hear the cause
+                found[name] = entry, UNREADABLE  # a caller that reads the file gets the error itself
         self._pointers = found
         return {name: side for name, (_, side) in found.items()}
 
@@ -119,7 +128,7 @@ class Catalog:
             raise DamagedError(f"{url} is missing") from error
 
     def manifests(self, sides: Collection[str]) -> Iterator[SaveManifest]:
-        """Those that are sound."""
+        """Yield the manifests of these side folders, and skip any that are missing or damaged."""
         for side in sides:
             try:
                 yield self.manifest(side)
@@ -127,7 +136,7 @@ class Catalog:
                 continue
 
     def verify(self, manifest: SaveManifest, share: tuple[int, int] = (0, 1)) -> None:
-        """Check the `share[0]`-th of every `share[1]` files, so that ranks can divide the work."""
+        """Check the save's files against their checksums. With `share=(index, count)`, ranks can divide the files."""
         side = self.side(manifest.side)
         by_size = sorted(manifest.files.items(), key=lambda item: -int(item[1].partition(":")[0]))
         for name, expected in by_size[share[0] :: share[1]]:
@@ -139,8 +148,9 @@ class Catalog:
                 raise DamagedError(f"{side.url(name)} does not match its checksum")
 
     def confirmed_parts(self, manifest: SaveManifest) -> bool:
-        """Whether every rank's part is whole. If so, their checksums are entered in the manifest."""
-        side, ranks = self.side(manifest.side), range(manifest.topology["world_size"])
+        """Return whether every rank's part is complete. If so, also add the parts' checksums to the manifest."""
+        side = self.side(manifest.side)
+        ranks = range(manifest.topology["world_size"])
         if not {rank_file_name(rank, "json") for rank in ranks} <= side.entries().keys():
             return False
         for rank in ranks:
@@ -156,21 +166,22 @@ class Catalog:
             self.folder.copy(f"{SIDES}/{manifest.side}/{MAIN}", name, check_claim)
 
     def clear_before(self, latest: SaveManifest, keep: Collection[str | None]) -> None:
-        """Remove the side folders older than `latest` that no file names, and what crashed saves left."""
+        """Remove the side folders older than `latest` that no file names, and the leftovers of crashed saves."""
         newest = latest.side
-        # A listing's times may be too coarse to show that these have just been replaced.
+        # Read the latest save's files again: a listing's times may be too coarse to show that they were just replaced.
         self._pointers = {name: known for name, known in self._pointers.items() if name not in latest.names}
         named = set(self.pointers().values())
-        doomed = {side for side in self.sides() if side < newest and side not in named and side not in keep}
-        # A file with another suffix names its side folder too, and so may one that can't be read just now.
-        for manifest in list(self.manifests(doomed)):
+        obsolete = {side for side in self.sides() if side < newest and side not in named and side not in keep}
+        # Keep a side folder that a file without the .ckpt suffix names, or that an unreadable file may name.
+        for manifest in list(self.manifests(obsolete)):
             pointers = self.pointers(also=manifest.names)
             if any(pointers.get(name) in (manifest.side, UNREADABLE) for name in manifest.names):
-                doomed.remove(manifest.side)
-        for side in doomed:
+                obsolete.remove(manifest.side)
+        for side in obsolete:
             self.folder.remove(f"{SIDES}/{side}", recursive=True)
         self.folder.child(SIDES).abort_uploads(lambda key: key[: len(newest)] < newest)
-        # One that has only just appeared may be another job's, such as the draft of an export.
+        # Remove a leftover only when it is seen a second time.
+        # A new one may belong to another job, such as the draft of an export.
         leftovers = {name for name in self.folder.entries() if _LEFTOVER.fullmatch(name)}
         for name in leftovers & self._leftovers:
             self.folder.remove(name)

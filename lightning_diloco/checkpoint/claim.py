@@ -1,4 +1,4 @@
-"""Keeps a checkpoint folder to one writer. See docs/checkpoints.md."""
+"""Makes sure that only one job writes to a checkpoint folder. See docs/checkpoints.md."""
 
 import logging
 import os
@@ -22,7 +22,7 @@ from lightning_diloco.storage.retries import RetryPolicy
 log = logging.getLogger("lightning_diloco")
 
 BEAT_SECONDS = 5.0
-_LOOKS_A_BEAT = 5
+_POLLS_PER_BEAT = 5
 _RELEASE_SECONDS = 5.0
 _FILE = re.compile(r"\.writer\.([0-9a-f]{8})\.(claim|beat)")
 # The tokens of the claims that this process holds.
@@ -34,7 +34,7 @@ def _file(token: str, kind: str) -> str:
 
 
 def _process_table() -> str | None:
-    """Equal for two processes that see each other's ids."""
+    """Identify this host, boot and PID namespace. Two processes with the same result see each other's ids."""
     with suppress(OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/pid')}"
@@ -43,7 +43,7 @@ def _process_table() -> str | None:
 
 @dataclass
 class ClaimHolder(Record):
-    """What a claim's file says."""
+    """The contents of a claim file, which identify the writer."""
 
     host: str
     pid: int
@@ -61,10 +61,11 @@ class ClaimHolder(Record):
 
 
 class WriterClaim(Lease):
-    """A file that is written once, and a counter beside it that shows the writer to be alive.
+    """A claim on a folder: a file that is written once, and a heartbeat counter that shows that the writer is alive.
 
-    Whoever takes the folder over removes the file, which is how a writer that was only frozen finds out. This needs
-    no common clock, and no create-if-absent write. A brief claim lasts for one save, and others wait for it.
+    A job that takes the folder over removes the claim file. That is how a writer that was only frozen finds out.
+    This needs no common clock and no create-if-absent write.
+    A brief claim lasts for one save, and other jobs wait for it to end.
     """
 
     def __init__(self, folder: Folder, is_brief: bool) -> None:
@@ -77,7 +78,7 @@ class WriterClaim(Lease):
 
     def acquire(self) -> None:
         if self.is_lost:
-            raise self._loss()
+            raise self._lost_error()
         while True:
             earlier = self._tokens()
             if shared := [token for token in earlier & _held if self._is_own(self._holder(token))]:
@@ -87,11 +88,11 @@ class WriterClaim(Lease):
                 self._await_end_of(token)
             self._token = uuid.uuid4().hex[:8]
             self._folder.write(_file(self._token, "claim"), self._own.dump())
-            # Of two that come at once, at least one sees the other.
+            # If two jobs claim the folder at once, at least one of them sees the other's file.
             if self._tokens() <= {self._token, *earlier}:
                 break
             self._remove(self._folder, self._token)
-            self._clock.sleep(random.SystemRandom().uniform(0, BEAT_SECONDS / _LOOKS_A_BEAT))
+            self._clock.sleep(random.SystemRandom().uniform(0, BEAT_SECONDS / _POLLS_PER_BEAT))
         _held.add(self._token)
         self._is_held = True
         self._start_heartbeat()
@@ -99,15 +100,15 @@ class WriterClaim(Lease):
             self._remove(self._folder, token)
 
     def check(self, policy: RetryPolicy | None = None) -> None:
-        """Call before anything that could harm a successor."""
+        """Raise if the claim is lost. Call this before anything that could harm the job that took the folder over."""
         try:
             self._folder.under(policy or self._folder.policy).read(_file(self._token, "claim"))
         except FileNotFoundError:
             self.is_lost = True
-            raise self._loss() from None
+            raise self._lost_error() from None
 
     def release(self) -> None:
-        """Never fails. A claim that stays behind only delays the next writer."""
+        """Give up the claim. This never raises, because a claim that stays behind only delays the next writer."""
         if self._is_held:
             _held.discard(self._token)
         self._clock.stop(min(_RELEASE_SECONDS, self._folder.policy.timeout_seconds / 2))
@@ -122,14 +123,21 @@ class WriterClaim(Lease):
         self._remove(self._folder.under(RetryPolicy()), self._token)
 
     def _await_end_of(self, token: str) -> None:
-        """Return when that claim's writer has left, exited or fallen silent. Raise if it lives and means to stay."""
+        """Wait until the writer of claim `token` has released it, exited or stopped its heartbeat.
+
+        Raise if that writer is alive, unless its claim is brief and ends within the timeout.
+        """
         holder = self._holder(token)
         if holder is None or holder.has_exited or self._is_own(holder):
             return
-        url, who = self._folder.url(), f"process {holder.pid} on {holder.host}"
-        silence = MISSED_BEATS * holder.beat_seconds
+        url = self._folder.url()
+        writer = f"process {holder.pid} on {holder.host}"
+        silence_seconds = MISSED_BEATS * holder.beat_seconds
         if not holder.is_brief:
-            log.warning(f"DiLoCo: {who} has claimed {url}. Watching for up to {silence:g} s whether it is alive.")
+            log.warning(
+                f"DiLoCo: {writer} has claimed {url}. "
+                f"Watching for up to {silence_seconds:g} s to see whether it is alive."
+            )
         deadline = self._clock.now() + self._folder.policy.timeout_seconds
         read_seconds: list[float] = []
 
@@ -141,22 +149,24 @@ class WriterClaim(Lease):
             return {token: None if has_left else heartbeat}
 
         while (seen := read_heartbeat())[token] is not None:
-            is_alive = living_holders(self._clock, seen, read_heartbeat, silence, holder.beat_seconds / _LOOKS_A_BEAT)
+            is_alive = living_holders(
+                self._clock, seen, read_heartbeat, silence_seconds, holder.beat_seconds / _POLLS_PER_BEAT
+            )
             has_time = self._clock.now() < deadline
             if is_alive and not (holder.is_brief and has_time):
                 raise FileExistsError(
-                    f"Another job is writing checkpoints to {url}: {who}. Two would delete each other's files. "
+                    f"Another job is writing checkpoints to {url}: {writer}. Two would delete each other's files. "
                     "Give each job its own folder, or stop the other one first."
                 )
-            # Storage that was slow to answer may have held the heartbeats up too.
+            # If storage was slow to answer, it may have delayed the heartbeats too.
             was_slow = max(read_seconds) > holder.beat_seconds
             if not is_alive and not (was_slow and has_time):
                 return
             read_seconds.clear()
 
-    def _loss(self) -> OSError:
+    def _lost_error(self) -> OSError:
         return FileNotFoundError(
-            f"This job's claim to {self._folder.url()} is gone, so it writes there no more. Another job has taken "
+            f"This job's claim to {self._folder.url()} is gone, so it has stopped writing there. Another job has taken "
             f"the folder over while this one was frozen or cut off, or {_file(self._token, 'claim')} was deleted."
         )
 

@@ -1,4 +1,4 @@
-"""An inner optimizer's state, keyed by parameter name so that another layout can take it over."""
+"""Saves and restores an inner optimizer's state by parameter name, so that another layout can load it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
@@ -12,7 +12,7 @@ from lightning_diloco.comm.buckets import even_share
 from lightning_diloco.comm.tensors import flat_views, local, parameters_of
 from lightning_diloco.replica.placement import LocalParameter, StateSlice
 
-# The dtype of each element-wise entry that was stored for a parameter, by key.
+# Returns the dtype of each element-wise entry that was stored for a parameter, by key.
 Stored = Callable[[LocalParameter], Mapping[str, torch.dtype]]
 Reader = Callable[[str, LocalParameter, int, Tensor], object]
 _WHOLE_ORDER = "diloco_whole_order"
@@ -21,7 +21,10 @@ _WHOLE_ORDER = "diloco_whole_order"
 def _named(
     optimizer: Optimizer, local_parameters: Sequence[LocalParameter]
 ) -> Iterator[tuple[int, str, LocalParameter | None]]:
-    """Each parameter's index in the optimizer's `state_dict`, its name, and its place if it is the model's."""
+    """Yield each parameter's index in the optimizer's `state_dict`, its name, and its `LocalParameter`.
+
+    The `LocalParameter` is None if the parameter is not part of the model.
+    """
     by_identity = {id(item.parameter): item for item in local_parameters}
     for index, parameter in enumerate(parameters_of(optimizer)):
         item = by_identity.get(id(parameter))
@@ -29,18 +32,21 @@ def _named(
 
 
 def _owned_range(optimizer: Any, item: LocalParameter) -> tuple[int, int] | None:
-    """The flat range whose state a ZeRO-1 optimizer keeps here."""
+    """Return the flat range whose state a ZeRO-1 optimizer keeps on this rank, or None without ZeRO-1."""
     return optimizer.owned_range(item.parameter) if hasattr(optimizer, "owned_range") else None
 
 
 def note_whole_order(optimizer: Optimizer, model: nn.Module) -> None:
-    """Call before a pipeline takes the other stages' parameters out of the optimizer."""
+    """Record the names in each parameter group. Call this before a pipeline removes the other stages' parameters."""
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     vars(optimizer)[_WHOLE_ORDER] = [[names.get(id(p)) for p in group["params"]] for group in optimizer.param_groups]
 
 
 def _order(optimizer: Optimizer, local_parameters: Sequence[LocalParameter]) -> list[list[str]] | None:
-    """The names in each group of the unsplit model's optimizer. None if a pipeline's has gained others."""
+    """Return the parameter names in each group of the unsplit model's optimizer.
+
+    Return None if a pipeline's optimizer has gained groups or parameters since `note_whole_order`.
+    """
     own = [name for _, name, _ in _named(optimizer, local_parameters)]
     if (whole := getattr(optimizer, _WHOLE_ORDER, None)) is not None:
         is_complete = len(whole) == len(optimizer.param_groups) and set(own) <= set(chain(*whole))
@@ -52,24 +58,28 @@ def _order(optimizer: Optimizer, local_parameters: Sequence[LocalParameter]) -> 
 def export(
     optimizer: Optimizer, state_dict: dict[str, Any], local_parameters: Sequence[LocalParameter]
 ) -> tuple[dict[str, Any], list[StateSlice]]:
-    """Split into plain values, and this rank's share of the element-wise entries, whose kind is their key."""
+    """Split `state_dict` into plain values and this rank's slices of the element-wise entries.
+
+    A slice's `kind` is the key of its entry.
+    """
     by_name: dict[str, dict[str, Any]] = {}
     slices = []
     for index, name, item in _named(optimizer, local_parameters):
         for key, value in state_dict["state"].get(index, {}).items():
-            rest = by_name.setdefault(name, {})
+            plain = by_name.setdefault(name, {})
             owned = _owned_range(optimizer, item) if item else None
             if item is None or not isinstance(value, Tensor) or key == "step":
-                rest[key] = value
+                plain[key] = value
             elif owned and value.shape == (owned[1] - owned[0],):
                 slices.append(StateSlice(key, item, owned[0], local(value)))
             elif not owned and value.shape == item.parameter.shape:
                 start, stop = even_share(local(value).numel(), item.holders.rank, item.holders.size)
                 slices.append(StateSlice(key, item, start, local(value).reshape(-1)[start:stop]))
             else:
-                rest[key] = value
+                plain[key] = value
     extras = {key: value for key, value in state_dict.items() if key != "state"}
-    is_split, order = hasattr(optimizer, "owned_range"), _order(optimizer, local_parameters)
+    is_split = hasattr(optimizer, "owned_range")
+    order = _order(optimizer, local_parameters)
     return {"by_name": by_name, "extras": extras, "is_split": is_split, "order": order}, slices
 
 
@@ -86,15 +96,16 @@ def restore(
         if owned and owned[0] == owned[1]:
             continue
         entry = dict(values["by_name"].get(name, {}))
-        for key, dtype in stored(item).items() if item else ():
-            assert item is not None
-            entry[key] = torch.empty(owned[1] - owned[0]) if owned else torch.zeros_like(item.parameter.detach())
-            entry[key] = entry[key].to(dtype)
-            with flat_views([entry[key]]) as (view,):
-                read(key, item, owned[0] if owned else 0, view)
+        if item is not None:
+            for key, dtype in stored(item).items():
+                entry[key] = torch.empty(owned[1] - owned[0]) if owned else torch.zeros_like(item.parameter.detach())
+                entry[key] = entry[key].to(dtype)
+                with flat_views([entry[key]]) as (view,):
+                    read(key, item, owned[0] if owned else 0, view)
         if entry:
             state[index] = entry
-    own_groups, saved_groups = optimizer.state_dict()["param_groups"], values["extras"]["param_groups"]
+    own_groups = optimizer.state_dict()["param_groups"]
+    saved_groups = values["extras"]["param_groups"]
     if len(own_groups) != len(saved_groups):
         raise ValueError(
             f"The checkpoint's optimizer has {len(saved_groups)} parameter groups, and this one has {len(own_groups)}. "
@@ -110,7 +121,10 @@ def restore(
 def name_entries(
     optimizer: Optimizer, state_dict: dict[str, Any], local_parameters: Sequence[LocalParameter]
 ) -> tuple[dict[str, Any], dict[str, dict[str, Tensor]]]:
-    """An ordinary state dict over the same parameters, as plain values and {key: {name: element-wise tensor}}."""
+    """Key an ordinary `state_dict` by parameter name. It must cover the same parameters as `optimizer`.
+
+    Return its plain values, and its element-wise tensors as {key: {name: tensor}}.
+    """
     indices = [index for group in state_dict["param_groups"] for index in group["params"]]
     parameters = list(_named(optimizer, local_parameters))
     if len(indices) != len(parameters):

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import serialization
 
-# Inert types that hyperparameters and loader states often hold, beyond those that torch admits.
-_INERT: list[Any] = [
+# Harmless types that hyperparameters and loader states often hold, in addition to the types that torch allows.
+_SAFE_TYPES: list[Any] = [
     argparse.Namespace,
     collections.deque,
     datetime.timedelta,
@@ -26,7 +26,7 @@ _INERT: list[Any] = [
     np.float64(0).__reduce__()[0],
     *{type(np.dtype(code)) for code in "?bhilqBHILQefd"},
 ]
-# Where Lightning's two namespaces have an AttributeDict. torch fills no subclass of dict, so they load as plain ones.
+# AttributeDict in Lightning's two namespaces. torch can't safely load a dict subclass, so these load as plain dicts.
 _AS_DICT = [
     f"{module}.AttributeDict"
     for module in (
@@ -43,7 +43,7 @@ def dumps(value: object) -> memoryview:
 
 
 class _Placeholder:
-    """Swallows whatever a pickle hands to the class or function that it stands for."""
+    """Stands in for an ignored class or function, and discards whatever the pickle passes to it."""
 
     def __init__(self, *args: Any) -> None:
         pass
@@ -52,22 +52,22 @@ class _Placeholder:
         pass
 
 
-def _admitted(ignored: Collection[str] = ()) -> Any:
-    inert = [kind for kind in _INERT if kind not in serialization.get_safe_globals()]
+def _allowing_safe_types(ignored: Collection[str] = ()) -> Any:
+    safe_types = [kind for kind in _SAFE_TYPES if kind not in serialization.get_safe_globals()]
     stand_ins = dict.fromkeys(ignored, _Placeholder) | dict.fromkeys(_AS_DICT, dict)
-    return serialization.safe_globals([*inert, *((kind, name) for name, kind in stand_ins.items())])
+    return serialization.safe_globals([*safe_types, *((kind, name) for name, kind in stand_ins.items())])
 
 
 def refused_types(data: bytes | memoryview) -> list[str]:
-    """What `loads` would refuse in `data`."""
-    with _admitted():
+    """List the types in `data` that `loads` would refuse."""
+    with _allowing_safe_types():
         return serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data))
 
 
 def loads(data: bytes, url: str, trusted: bool = False, ignored: Collection[str] = ()) -> Any:
-    """Objects of the types named in `ignored` come back as placeholders, which the caller must throw away."""
+    """Load `data`. Objects of the types named in `ignored` become placeholders, which the caller must discard."""
     try:
-        with _admitted(ignored):
+        with _allowing_safe_types(ignored):
             return torch.load(io.BytesIO(data), map_location="cpu", weights_only=not trusted)
     except Exception as error:
         if not is_intact(data):
@@ -81,7 +81,7 @@ def loads(data: bytes, url: str, trusted: bool = False, ignored: Collection[str]
 
 
 def is_intact(data: bytes) -> bool:
-    """Whether `torch.save` wrote it so, as far as can be told."""
+    """Return whether `data` is still as `torch.save` wrote it, as far as its format can show."""
     if serialization.MAGIC_NUMBER.to_bytes(10, "little") in data[:32]:
         return True  # the format before zip files has no checksums
     try:

@@ -1,4 +1,4 @@
-"""The random state of a rank, as values that a checkpoint can hold."""
+"""Captures and restores a rank's random state, as values that a checkpoint can hold."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -26,13 +26,13 @@ def restore(state: dict[str, Any], device: torch.device, generators: Sequence[to
     torch.set_rng_state(state["torch"])
     if state["cuda"] is not None and device.type == "cuda":
         torch.cuda.set_rng_state(state["cuda"], device)
-    for generator, its_state in zip(generators, state["generators"], strict=False):
-        generator.set_state(its_state)
+    for generator, generator_state in zip(generators, state["generators"], strict=False):
+        generator.set_state(generator_state)
 
 
 @contextmanager
 def isolated(device: torch.device, generators: Sequence[torch.Generator] = ()) -> Iterator[dict[str, Any]]:
-    """Undo the draws that are made inside. Yields the state that comes back."""
+    """Restore the random state when this block ends. Yield the state that will be restored."""
     state = capture(device, generators)
     try:
         yield state

@@ -1,4 +1,4 @@
-"""One rank's part of a save: tensor pieces that any layout can read back, and a blob of plain values."""
+"""Writes and reads one rank's part of a save: tensor pieces that any layout can read, and a blob of plain values."""
 
 import json
 import math
@@ -15,7 +15,7 @@ from lightning_diloco.comm.parts import Shard
 from lightning_diloco.comm.tensors import as_bytes
 from lightning_diloco.storage.folder import Chunk, Folder, crc32_checksum
 
-# Small pieces are read in blocks, so that a model of many tensors doesn't take as many requests.
+# Small pieces are read in blocks, so that a model of many small tensors doesn't need a request for each.
 _BLOCK_BYTES = 4 * 2**20
 
 
@@ -25,10 +25,10 @@ def rank_file_name(rank: int, suffix: str) -> str:
 
 @dataclass(frozen=True)
 class StoredSlice:
-    """`count` values, from `start` on in row-major order, of one box of a tensor of `shape`."""
+    """A stored range of one `box` of a tensor of `shape`: `count` values from `start` on, in row-major order."""
 
     kind: str
-    # None for what all replicas share.
+    # None for state that all replicas share.
     replica: int | None
     name: str
     dtype: str
@@ -39,8 +39,10 @@ class StoredSlice:
 
 
 def write_rank_files(side: Folder, rank: int, pieces: Iterable[tuple[StoredSlice, Tensor]], values: Chunk) -> None:
-    """Write the data, then the index, which tells the committing rank that this part is whole."""
-    chunks, entries, position = [values], [], len(values)
+    """Write the data, then the index, which tells the committing rank that this part is complete."""
+    chunks = [values]
+    entries = []
+    position = len(values)
     for piece, tensor in pieces:
         chunks.append(as_bytes(tensor))
         entries.append(asdict(piece) | {"position": position})
@@ -51,17 +53,19 @@ def write_rank_files(side: Folder, rank: int, pieces: Iterable[tuple[StoredSlice
 
 
 class RankFiles:
-    """Reads a verified side folder."""
+    """Reads the ranks' files in a side folder that has already been verified."""
 
     def __init__(self, side: Folder, ranks: int, trusted: bool = False) -> None:
-        self._side, self._trusted = side, trusted
+        self._side = side
+        self._trusted = trusted
         self._values_bytes: list[int] = []
         self._pieces: dict[tuple[str, int | None, str], list[tuple[StoredSlice, int, int]]] = {}
         for rank in range(ranks):
             index = json.loads(side.read(rank_file_name(rank, "json")))
             self._values_bytes.append(index["values_bytes"])
             for entry in index["pieces"]:
-                position, (offset, shape) = entry.pop("position"), entry["box"]
+                position = entry.pop("position")
+                offset, shape = entry["box"]
                 piece = StoredSlice(
                     **entry | {"shape": tuple(entry["shape"]), "box": Shard(tuple(offset), tuple(shape))}
                 )
@@ -73,10 +77,12 @@ class RankFiles:
         return sorted({kind for kind, _, _ in self._pieces})
 
     def shapes(self, kind: str) -> dict[str, tuple[int, ...]]:
-        return {name: found[0][0].shape for (its_kind, _, name), found in self._pieces.items() if its_kind == kind}
+        return {
+            name: pieces[0][0].shape for (stored_kind, _, name), pieces in self._pieces.items() if stored_kind == kind
+        }
 
     def describe(self, kind: str, replica: int | None, name: str) -> StoredSlice | None:
-        """Any piece of a tensor, for its shape and dtype."""
+        """Return any stored piece of a tensor, which gives its shape and dtype, or None if there is no piece."""
         found = self._pieces.get((kind, replica, name))
         return found[0][0] if found else None
 
@@ -85,7 +91,7 @@ class RankFiles:
         return pickles.loads(self._side.read(name, 0, self._values_bytes[rank]), self._side.url(name), self._trusted)
 
     def read(self, kind: str, replica: int | None, name: str, box: Shard, start: int, out: Tensor) -> bool:
-        """Fill the flat tensor `out` from `start` on in `box`. Returns False if no such tensor was stored."""
+        """Fill the flat tensor `out` with the values of `box` from `start` on. Return False if none were stored."""
         key = (kind, replica, name)
         if key not in self._pieces:
             return False
@@ -96,7 +102,8 @@ class RankFiles:
         return True
 
     def _read_within(self, key: tuple[str, int | None, str], box: Shard, start: int, out: Tensor) -> None:
-        filled, stop = start, start + len(out)
+        filled = start
+        stop = start + len(out)
         for piece, rank, position in sorted(self._pieces[key], key=lambda found: found[0].start):
             last = min(stop, piece.start + piece.count)
             if piece.box == box and piece.start <= filled < last:
@@ -109,9 +116,10 @@ class RankFiles:
             raise ValueError(f"{self._side.url()} lacks a part of {key[0]} for {key[2]}.")
 
     def _assemble(self, key: tuple[str, int | None, str], box: Shard) -> Tensor:
-        """A box that was not stored as such, from the stored ones that overlap it."""
+        """Assemble a box that was not stored as one, from the stored boxes that overlap it."""
         dtype = getattr(torch, self._pieces[key][0][0].dtype)
-        result, filled = torch.empty(box.shape, dtype=dtype), 0
+        result = torch.empty(box.shape, dtype=dtype)
+        filled = 0
         for stored in {piece.box for piece, _, _ in self._pieces[key]}:
             if common := box.intersection(stored):
                 source = torch.empty(stored.shape, dtype=dtype)
@@ -127,14 +135,14 @@ class RankFiles:
             return self._side.read(rank_file_name(rank, "bin"), start, stop)
         blocks = range(start // _BLOCK_BYTES, (stop - 1) // _BLOCK_BYTES + 1)
         origins = ((block, block * _BLOCK_BYTES) for block in blocks)
-        return b"".join(self._block(rank, block)[max(0, start - at) : stop - at] for block, at in origins)
+        return b"".join(self._block(rank, block)[max(0, start - origin) : stop - origin] for block, origin in origins)
 
     def _read_block(self, rank: int, block: int) -> bytes:
         return self._side.read(rank_file_name(rank, "bin"), block * _BLOCK_BYTES, (block + 1) * _BLOCK_BYTES)
 
 
 def read_whole(tensors: Mapping[str, Tensor], name: str, box: Shard, start: int, out: Tensor) -> bool:
-    """`RankFiles.read` for tensors that were stored unsplit."""
+    """Like `RankFiles.read`, for tensors that were stored unsplit."""
     if tensors.get(name) is None:
         return False
     part = tensors[name][box.slices]

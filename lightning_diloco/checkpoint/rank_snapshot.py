@@ -1,4 +1,4 @@
-"""What one rank puts into a save."""
+"""Collects what one rank puts into a save."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from lightning_diloco.replica.replica import Replica
 
 
 class SaveContents(NamedTuple):
-    """What a front end hands over to be saved."""
+    """Everything that a front end passes to `Saver.save`."""
 
     step: int
     # What goes into the .ckpt, apart from the optimizers' states.
@@ -30,11 +30,11 @@ class SaveContents(NamedTuple):
     # None before training starts.
     loop: Loop | None
     optimizers: Sequence[Optimizer]
-    # One for each of `optimizers`, or None in a save of the weights alone.
+    # A `state_dict` for each of `optimizers`, or None in a save of the weights alone.
     optimizer_states: list[dict[str, Any]] | None
-    # This rank's own values of some entries of `main`. A resume gives them back to it.
+    # This rank's own values for some entries of `main`. A resume gives these values back to the same rank.
     own_entries: dict[str, Any]
-    # Gives what else the front end needs to continue exactly. It may run the user's code.
+    # Returns any other state that the front end needs to continue exactly. It may run the user's code.
     progress: Callable[[], dict[str, Any]]
     slurm_job: str | None = None
 
@@ -48,52 +48,57 @@ class SaveContents(NamedTuple):
 
 
 class RankSnapshot(NamedTuple):
-    """Plain values, and views of live tensors."""
+    """One rank's part of a save: plain values, and views of live tensors that have not been copied yet."""
 
     values: dict[str, Any]
     slices: list[tuple[StoredSlice, Tensor]]
 
 
 def take_snapshot(contents: SaveContents, replica: Replica, progress: dict[str, Any]) -> RankSnapshot:
-    """Collective. A save that can't be resumed holds only the weights."""
-    loop, position, resumable = contents.loop, replica.groups.position, contents.is_resumable
+    """Collect this rank's part of a save. Collective. A save that can't be resumed holds only the weights."""
+    loop = contents.loop
+    position = replica.groups.position
+    resumable = contents.is_resumable
     written = progress.pop("written", ())
     values: dict[str, Any] = {}
     shared: list[StateSlice] = []
-    own: list[StateSlice] = []
-    # After `fit` the module holds the weights to save, and they may have been changed since.
+    per_replica: list[StateSlice] = []
+    # After `fit`, a save of the weights alone takes them from the module, because they may have been changed since.
     if loop is not None and (resumable or not loop.finished):
         values["outer"], slices = state.export(loop, once=True)
         slices = [_as_written(part) if part.source.name in written else part for part in slices]
         shared = [
             part for part in slices if part.kind not in state.PER_REPLICA and (resumable or part.kind == "global")
         ]
-        own = [part for part in slices if part.kind in state.PER_REPLICA and resumable]
+        per_replica = [part for part in slices if part.kind in state.PER_REPLICA and resumable]
     if resumable:
         values["trainer"] = contents.own_entries
         values["progress"] = progress
         values["optimizers"] = []
-        for index, (optimizer, saved) in enumerate(
-            zip(contents.optimizers, contents.optimizer_states or (), strict=True)
-        ):
+        with_states = zip(contents.optimizers, contents.optimizer_states or (), strict=True)
+        for index, (optimizer, saved) in enumerate(with_states):
             plain, slices = optimizers.export(optimizer, saved, replica.parameters)
             values["optimizers"].append(plain)
-            own += [part._replace(kind=f"inner/{index}/{part.kind}") for part in slices]
+            per_replica += [part._replace(kind=f"inner/{index}/{part.kind}") for part in slices]
     if replica.is_sharded and position.replica == 0:
         outer = values.get("outer", {"by_name": {"tracked": {}, "global_buffers": {}}})["by_name"]
-        whole, persistent = live_state(replica.model), persistent_buffers(replica.model)
+        whole = live_state(replica.model)
+        persistent = persistent_buffers(replica.model)
         kept = {name: value for name, value in outer["global_buffers"].items() if name in persistent}
         values["shards"] = describe_shards(whole | kept, replica.parameters)
         untracked = [
             item for item in replica.parameters if item.name not in outer["tracked"] and item.holders.rank == 0
         ]
         shared += [StateSlice("global", item, 0, local_reals(item.parameter).reshape(-1)) for item in untracked]
-    pieces = [_stored(part, None) for part in shared] + [_stored(part, position.replica) for part in own]
+    pieces = [_stored(part, None) for part in shared] + [_stored(part, position.replica) for part in per_replica]
     return RankSnapshot(values, [(piece, tensor) for piece, tensor in pieces if piece.count])
 
 
 def _as_written(part: StateSlice) -> StateSlice:
-    """What a hook has written over the global weights counts in a save before it does in the loop."""
+    """Return `part` with the values that a hook has written into the parameter.
+
+    A save must hold these values, although the loop has not adopted them as the global weights yet.
+    """
     if part.kind not in ("global", "local"):
         return part
     values = local_reals(part.source.parameter).reshape(-1)[part.start : part.start + len(part.values)]
@@ -101,7 +106,9 @@ def _as_written(part: StateSlice) -> StateSlice:
 
 
 def _stored(part: StateSlice, replica: int | None) -> tuple[StoredSlice, Tensor]:
-    parameter, dtype = part.source.parameter, str(part.values.dtype).removeprefix("torch.")
-    shape, box = tuple(parameter.shape), Shard.of(parameter)
+    parameter = part.source.parameter
+    dtype = str(part.values.dtype).removeprefix("torch.")
+    shape = tuple(parameter.shape)
+    box = Shard.of(parameter)
     piece = StoredSlice(part.kind, replica, part.source.name, dtype, shape, box, part.start, len(part.values))
     return piece, part.values

@@ -1,4 +1,4 @@
-"""Takes a snapshot of a run and sees it committed."""
+"""Takes a snapshot of a run, uploads it and waits for its commit."""
 
 import os
 import sys
@@ -34,13 +34,13 @@ from lightning_diloco.storage.folder import Folder, split_url
 from lightning_diloco.storage.retries import RetryPolicy
 from lightning_diloco.tasks import LongWait
 
-# Clean-up holds up the next save, and a pre-empted job's exit, so it doesn't wait out an outage.
+# Clean-up delays the next save and a pre-empted job's exit, so in an outage it gives up after this long.
 _CLEAN_UP_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
 class SaveRequest:
-    """Files of one folder that get the same snapshot, and files to remove once they are committed."""
+    """The files in one folder that get the same snapshot, and the files to remove after they are committed."""
 
     saves: list[str]
     removals: list[str] = field(default_factory=list)
@@ -54,22 +54,26 @@ class SaveFolder(NamedTuple):
     catalog: Catalog
     # Whether all ranks see the same files there.
     is_shared: bool
-    # The same folder, with little patience.
+    # The same folder, with the short timeout of clean-up.
     for_clean_up: Catalog
 
 
 class Saver:
-    """One save is in flight at a time. Only `folder`, `following_link`, `flags` and `abandon` are not collective."""
+    """Writes a run's checkpoints, with at most one save in flight.
+
+    `open`, `claim`, `save`, `remove` and `wait` are collective.
+    """
 
     def __init__(self, world: Context, timeout: timedelta) -> None:
-        self._world, self.policy = world, RetryPolicy(timeout.total_seconds(), outlasts_outages=True)
+        self._world = world
+        self.policy = RetryPolicy(timeout.total_seconds(), outlasts_outages=True)
         # By folder: the resumable save that was last committed there.
         self._latest: dict[str, SaveManifest] = {}
         self._folders: dict[str, SaveFolder] = {}
-        # By folder. Only rank 0's are acquired.
+        # The claims by folder. Only rank 0 acquires its claims.
         self._claims: dict[str, WriterClaim] = {}
         self._lost_claims: dict[str, WriterClaim] = {}
-        # Files that are to be removed, and that clean-up has not got to.
+        # Files that clean-up has yet to remove.
         self._obsolete: list[str] = []
         self._staging = Staging()
         self._request: SaveRequest | None = None
@@ -77,29 +81,36 @@ class Saver:
         # The file and the save that this run resumed from. Neither is ever removed.
         self._resumed_url: str | None = None
         self._resumed: SaveManifest | None = None
-        # From the start of the latest save to its commit.
+        # The time from the start of the latest save to its commit.
         self.seconds = 0.0
 
     def note_resumed(self, url: str, manifest: SaveManifest | None) -> None:
-        self._resumed_url, self._resumed = url, manifest
+        self._resumed_url = url
+        self._resumed = manifest
 
     def open(self, folder: Folder) -> SaveFolder:
-        """On first use, checks that every rank can write, list, read and delete there."""
+        """Return the `SaveFolder` for `folder`.
+
+        On first use, check that every rank can write, list, read and delete there.
+        """
         if folder.root not in self._folders:
-            world, purpose = self._world, f"try out {folder.url()}"
+            world = self._world
+            purpose = f"try out {folder.url()}"
             token = world.broadcast_object(uuid.uuid4().hex[:8])
-            first, own = (f".rank{rank}.{token}.probe" for rank in (0, world.rank))
+            first_probe, own_probe = (f".rank{rank}.{token}.probe" for rank in (0, world.rank))
             try:
-                gather_from_storage(world, lambda: folder.write(own, b"probe"), purpose)
-                seen = gather_from_storage(world, lambda: folder.read(own) and first in folder.entries(), purpose)
-                gather_from_storage(world, lambda: folder.remove(own), purpose)
+                gather_from_storage(world, lambda: folder.write(own_probe, b"probe"), purpose)
+                seen = gather_from_storage(
+                    world, lambda: folder.read(own_probe) and first_probe in folder.entries(), purpose
+                )
+                gather_from_storage(world, lambda: folder.remove(own_probe), purpose)
             except OSError as error:
                 raise type(error)(
                     f"Checkpoints can't be kept in {folder.url()}. Check that the bucket or folder exists, and the "
                     f"endpoint, credentials and permissions. {error}"
                 ) from error
-            hurried = folder.under(RetryPolicy(min(_CLEAN_UP_SECONDS, self.policy.timeout_seconds)))
-            self._folders[folder.root] = SaveFolder(Catalog(folder), all(seen), Catalog(hurried))
+            with_short_timeout = folder.under(RetryPolicy(min(_CLEAN_UP_SECONDS, self.policy.timeout_seconds)))
+            self._folders[folder.root] = SaveFolder(Catalog(folder), all(seen), Catalog(with_short_timeout))
         return self._folders[folder.root]
 
     def claim(self, folder: Folder, is_brief: bool = False) -> WriterClaim:
@@ -116,7 +127,10 @@ class Saver:
 
     @contextmanager
     def _writing(self, folder: Folder, in_background: bool = False) -> Iterator[WriterClaim]:
-        """A folder that the run has not claimed is claimed for just this, so that jobs can take turns in it."""
+        """Yield the claim that covers `folder`.
+
+        If the run has no claim yet, a blocking write claims the folder only for this block, so jobs can take turns.
+        """
         # A callback's `filename` may name subfolders.
         above = [claim for root, claim in self._claims.items() if in_background and _lies_in(folder, root)]
         is_brief = folder.root not in self._claims and not in_background
@@ -128,21 +142,21 @@ class Saver:
                 self._claims.pop(folder.root).release()
 
     def folder(self, url: str, storage_options: dict[str, Any] | None = None) -> tuple[Folder, str]:
-        """Like `split_url`, but remembers the storage options that a folder above was opened with."""
+        """Like `split_url`, but by default use the storage options that this folder or a parent was opened with."""
         folder, name = split_url(url)
-        above = [each.catalog.folder for root, each in self._folders.items() if _lies_in(folder, root)]
-        known = next((each.storage_options for each in above if each.storage_options), None)
+        above = [opened.catalog.folder for root, opened in self._folders.items() if _lies_in(folder, root)]
+        known = next((parent.storage_options for parent in above if parent.storage_options), None)
         return Folder(folder.root, storage_options or known, self.policy), name
 
     def following_link(self, url: str) -> tuple[Folder, str]:
-        """Like `folder`. A save's side folder lies beside its file, and not beside a link to that."""
+        """Like `folder`, but resolve a symbolic link, because a save's side folder lies beside the link's target."""
         folder, name = self.folder(url)
         is_link = folder.is_local and os.path.islink(folder.url(name))
         return self.folder(os.path.realpath(folder.url(name))) if is_link else (folder, name)
 
     @contextmanager
     def serving(self, request: SaveRequest) -> Iterator[None]:
-        """Make the `trainer.save_checkpoint` inside carry out `request`."""
+        """Make a call to `trainer.save_checkpoint` inside this block carry out `request`."""
         self._request = request
         try:
             yield
@@ -150,14 +164,17 @@ class Saver:
             self._request = None
 
     def save(self, contents: SaveContents, url: str, storage_options: dict[str, Any] | None) -> None:
-        world, request, started = self._world, self._request or SaveRequest([url]), time.monotonic()
+        world = self._world
+        request = self._request or SaveRequest([url])
+        started = time.monotonic()
         self.wait()
-        # A metric that isn't synced gives each rank another file name.
+        # Use rank 0's file names, because a metric that isn't synced gives each rank a different name.
         saves, removals = world.broadcast_object((request.saves, request.removals))
         request = replace(request, saves=saves, removals=removals)
         folder, name = self.folder(saves[0], storage_options)
         target = self.open(folder)
-        replica, resumable = contents.replica, contents.is_resumable
+        replica = contents.replica
+        resumable = contents.is_resumable
         if contents.is_sharded and not target.is_shared:
             raise ValueError(
                 f"A sharded model must be saved where all ranks see the same files, unlike {folder.url()}."
@@ -167,7 +184,11 @@ class Saver:
             if replica is None or not (replica.is_sharded or (resumable and target.is_shared)):
                 self._save_ordinary(contents, folder, name, claim)
                 return
-            step, latest = contents.step, self._latest.get(folder.root, self._resumed)
+            step = contents.step
+            latest = self._latest.get(folder.root, self._resumed)
+            previous = None
+            if latest is not None:
+                previous = latest.previous if latest.step == step else latest.side
             manifest = SaveManifest(
                 side=on_first_rank(world, partial(self._new_side, target, claim), f"list {folder.url()}"),
                 step=step,
@@ -176,7 +197,7 @@ class Saver:
                 topology=asdict(replica.groups.topology),
                 settings=contents.settings.summary(),
                 names=[self.folder(url)[1] for url in saves],
-                previous=None if latest is None else latest.previous if latest.step == step else latest.side,
+                previous=previous,
                 slurm_job=contents.slurm_job,
             )
 
@@ -196,7 +217,10 @@ class Saver:
         return target.catalog.new_side()
 
     def _snapshot(self, contents: SaveContents, replica: Replica) -> RankSnapshot:
-        """The snapshot holds collectives, so the user's code, which may fail on one rank alone, runs before it."""
+        """Take this rank's snapshot.
+
+        The user's code runs first, because it may fail on one rank alone and the snapshot runs collectives.
+        """
         reshard(replica.model)
         progress = run_or_raise(self._world, lambda: contents.progress() if contents.is_resumable else {})
         return take_snapshot(contents, replica, progress)
@@ -204,7 +228,8 @@ class Saver:
     def _stage(
         self, snapshot: RankSnapshot, checkpoint: dict[str, Any], manifest: SaveManifest, is_sharded: bool
     ) -> StagedPart:
-        rank, values = self._world.rank, snapshot.values
+        rank = self._world.rank
+        values = snapshot.values
         pieces = [(piece, self._staging.copy(tensor)) for piece, tensor in snapshot.slices]
         main = self._main(checkpoint, manifest, is_sharded) if rank == 0 else None
         self._staging.finish()
@@ -212,7 +237,7 @@ class Saver:
         if main is not None:
             hyperparameters = {key: value for key, value in main.items() if is_hyperparameter_key(key)}
             manifest = replace(manifest, unsafe_hyperparameters=pickles.refused_types(pickles.dumps(hyperparameters)))
-            # Better to hear of this at the first save than at the first resume.
+            # Warn at the first save, so that the user doesn't find out at the first resume.
             if refused := pickles.refused_types(blob):
                 warn_on_first_rank(
                     f"Checkpoints hold {refused}, which resuming won't load, because that could run code. Store "
@@ -249,13 +274,14 @@ class Saver:
         self.wait()
         url = self._world.broadcast_object(url)
         folder = self.folder(url)[0]
-        target, latest = self.open(folder), self._latest.get(folder.root)
+        target = self.open(folder)
+        latest = self._latest.get(folder.root)
         with self._writing(folder) as claim:
             on_first_rank(self._world, lambda: self._clean_up(target, claim, latest, [url]), f"remove {url}")
         _forget_listings(folder)
 
     def _clean_up(self, target: SaveFolder, claim: WriterClaim, latest: SaveManifest | None, urls: list[str]) -> None:
-        """Only warns if it fails, because the save is safe."""
+        """Remove `urls` and old side folders. A failure is only a warning, because the save itself is safe."""
         catalog = target.for_clean_up
         self._obsolete += urls
         try:
@@ -268,7 +294,7 @@ class Saver:
             if latest is not None:
                 catalog.clear_before(latest, keep=[latest.previous, self._resumed.side if self._resumed else None])
         except (OSError, ValueError) as error:
-            # A file that can never be removed must not keep the others.
+            # Move the first file to the back, so that a file that can never be removed doesn't block the others.
             self._obsolete = self._obsolete[1:] + self._obsolete[:1]
             warnings.warn(
                 f"Old checkpoints in {catalog.folder.url()} were not cleared away. The next save tries again. {error}",
@@ -279,16 +305,19 @@ class Saver:
         if self._in_flight is None:
             return Flag.NONE
         task = self._in_flight[0].task
-        return Flag.UPLOADING if not task.done() else Flag.UPLOAD_FAILED if task.exception() else Flag.NONE
+        if not task.done():
+            return Flag.UPLOADING
+        return Flag.UPLOAD_FAILED if task.exception() else Flag.NONE
 
     def wait(self, unless_stalled: bool = False) -> bool:
-        """Return True when the save in flight is committed. If it failed anywhere, raise everywhere.
+        """Wait until the save in flight is committed, and return True. If it failed on any rank, raise on all ranks.
 
-        With `unless_stalled`, return False once any rank's upload has got no further for half a minute.
+        With `unless_stalled`, return False once any rank's upload has made no progress for half a minute.
         """
         if self._in_flight is None:
             return True
-        (upload, target, request), long_wait = self._in_flight, LongWait()
+        upload, target, request = self._in_flight
+        long_wait = LongWait()
         try:
             while True:
                 ranks = gather_or_raise(self._world, upload.status)
@@ -317,7 +346,10 @@ class Saver:
         return True
 
     def abandon(self) -> None:
-        """When an entry point returns or raises. It doesn't talk to other ranks, which may be gone."""
+        """Finish the save in flight if possible, and release all claims. Call this when an entry point ends.
+
+        It doesn't communicate with other ranks, because they may be gone.
+        """
         claims, self._claims = self._claims, {}
         try:
             self._finish_alone()
@@ -327,9 +359,10 @@ class Saver:
                 claim.release()
 
     def _finish_alone(self) -> None:
-        """Give the save in flight its chance."""
+        """Wait for the save in flight without the other ranks, and warn if it fails."""
         if self._in_flight is not None:
-            upload, self._in_flight = self._in_flight[0], None
+            upload = self._in_flight[0]
+            self._in_flight = None
             if error := upload.finish_alone(is_urgent=sys.exc_info()[0] is KeyboardInterrupt):
                 warn_on_first_rank(f"The save in flight failed too: {error}")
 
@@ -339,6 +372,6 @@ def _lies_in(folder: Folder, root: str) -> bool:
 
 
 def _forget_listings(folder: Folder) -> None:
-    """The file system that Lightning and users get caches listings, and would not see what was just written."""
+    """Clear the cached listings of the file system that Lightning and users get, so that they see the new files."""
     if not folder.is_local:
         fsspec.core.url_to_fs(folder.url(), **(folder.storage_options or {}))[0].invalidate_cache()

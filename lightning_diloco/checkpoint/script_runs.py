@@ -1,4 +1,4 @@
-"""Runs of hand-written DiLoCo scripts, which keep one `RUN/checkpoints/node_0000/latest.pt` for each node."""
+"""Reads runs of hand-written DiLoCo scripts, which keep a `RUN/checkpoints/node_0000/latest.pt` for each node."""
 
 import re
 import warnings
@@ -24,7 +24,10 @@ class ScriptRun:
     velocity: dict[str, Tensor] | None
 
     def rename_for(self, keys: Collection[str]) -> None:
-        """The script's model is often one attribute of the LightningModule, so its names lack a prefix."""
+        """Add the prefix that makes the stored names match `keys`, if exactly one prefix does.
+
+        The script's model often becomes an attribute of the LightningModule, whose names then have such a prefix.
+        """
         first = next(iter(self.weights), "")
         prefixes = [key.removesuffix(first) for key in keys if key.endswith(f".{first}")]
         fitting = [prefix for prefix in prefixes if all(prefix + name in keys for name in self.weights)]
@@ -34,7 +37,7 @@ class ScriptRun:
 
 
 def find(folder: Folder) -> Folder | None:
-    """The folder of the nodes' folders, if `folder` is it or its parent."""
+    """Return the folder that holds the `node_*` folders: `folder` itself, its `checkpoints` subfolder, or None."""
     entries = folder.entries()
     if any(_NODE.fullmatch(name) and FILE in folder.entries(name) for name in entries):
         return folder
@@ -47,7 +50,7 @@ def find_above(folder: Folder) -> Folder | None:
 
 
 def load(nodes: Folder, replica: int, sync_every: int, trusted: bool = False) -> ScriptRun:
-    """The newest node's weights and momentum, with the inner optimizer of the node that matches `replica`."""
+    """Load the newest node's weights and momentum, and the inner optimizer of the node that matches `replica`."""
     names = sorted(name for name in nodes.entries() if _NODE.fullmatch(name))
     newest: dict[str, Any] = {}
     rounds = []
@@ -62,6 +65,8 @@ def load(nodes: Folder, replica: int, sync_every: int, trusted: bool = False) ->
             newest = saved
     if len(set(rounds)) > 1:
         warnings.warn(f"The nodes in {nodes.url()} stopped at outer steps {rounds}. Using the newest.", stacklevel=1)
-    # A count over the whole run can't be below the number of rounds, so a lower one counts within the round.
-    steps = newest["inner_step"] + (newest["outer_step"] * sync_every if newest["inner_step"] < max(rounds) else 0)
+    # `inner_step` may count the whole run or only the round. If it is below the number of rounds, it counts the round.
+    steps = newest["inner_step"]
+    if steps < max(rounds):
+        steps += newest["outer_step"] * sync_every
     return ScriptRun(steps, newest["model"], optimizer, newest["velocity"])

@@ -1,4 +1,4 @@
-"""Finds what to resume from, and falls back when it is damaged."""
+"""Finds the checkpoint to resume from, and falls back to an earlier one if it is damaged."""
 
 import warnings
 from collections.abc import Sequence
@@ -16,7 +16,10 @@ from lightning_diloco.storage.records import DamagedError, check_version
 
 @dataclass
 class Candidate:
-    """A save (`side`), an ordinary checkpoint (only `name`), or a hand-written script's run (neither)."""
+    """Something that a run may resume from.
+
+    A save of this package has a `side`. An ordinary checkpoint has only a `name`. A script's run has neither.
+    """
 
     folder: Folder
     name: str | None = None
@@ -31,9 +34,9 @@ class Candidate:
 
 
 def newest_first(folders: Sequence[Folder]) -> list[Candidate]:
-    """Everything in the folders that a run could continue from. Empty only if they truly hold nothing."""
+    """List everything in the folders that a run could resume from. The list is empty only if they hold nothing."""
     found = [candidates for folder in folders if (candidates := _in_folder(folder))]
-    # Sequence numbers order one folder's saves. Between folders only the step can.
+    # Sequence numbers order the saves within a folder. Folders can only be ordered by their steps.
     found.sort(key=lambda candidates: -next((c.manifest.step for c in candidates if c.manifest), 0))
     return [candidate for candidates in found for candidate in candidates]
 
@@ -50,7 +53,7 @@ def _in_folder(folder: Folder) -> list[Candidate]:
 
 
 def starting_at(folder: Folder, name: str) -> list[Candidate]:
-    """The checkpoint at a path, followed by the save before it."""
+    """List the checkpoint at a path, followed by the save before it."""
     if name == script_runs.FILE and (nodes := script_runs.find_above(folder)):
         return [Candidate(nodes)]
     if not name.endswith(".ckpt") and (nodes := script_runs.find(folder.child(name))):
@@ -60,10 +63,10 @@ def starting_at(folder: Folder, name: str) -> list[Candidate]:
 
 
 def _saves(catalog: Catalog, pointers: dict[str, str | None]) -> list[Candidate]:
-    # Of several names for one save, last.ckpt wins: rotation spares the file that a run resumed from.
+    # If a save has several names, prefer last.ckpt, because rotation never removes the file that a run resumed from.
     names = {side: name for name, side in sorted(pointers.items(), key=lambda item: item[0].startswith("last")) if side}
     if names.pop(UNREADABLE, None):
-        # Such a file no longer tells its save, but the newest save that was committed under its name does.
+        # An unreadable file can't name its save. Use the newest save that was committed under the file's name.
         sound = list(catalog.manifests(catalog.sides()))
         owners = {name: m.side for m in sound for name in m.names if pointers.get(name) == UNREADABLE}
         names |= {side: name for name, side in owners.items()}
@@ -78,7 +81,7 @@ def _saves(catalog: Catalog, pointers: dict[str, str | None]) -> list[Candidate]
 
 
 def first_sound(candidates: Sequence[Candidate], world: Context) -> Candidate:
-    """The first candidate whose files all match their checksums. The ranks share the reading."""
+    """Return the first candidate whose files all match their checksums. The ranks share the reading."""
     problems: list[str] = []
     for candidate in candidates:
         purpose = f"verify {candidate.url}"
@@ -111,8 +114,10 @@ def _problem(candidate: Candidate, world: Context) -> str | None:
 
 
 def is_altered(candidate: Candidate) -> bool:
-    """Whether a save's .ckpt differs from the copy in its side folder."""
-    folder, name, manifest = candidate.folder, candidate.name, candidate.manifest
+    """Return whether a save's .ckpt differs from the copy in its side folder."""
+    folder = candidate.folder
+    name = candidate.name
+    manifest = candidate.manifest
     assert manifest and name
     try:
         if folder.checksum(name) == manifest.files[MAIN]:
@@ -121,9 +126,9 @@ def is_altered(candidate: Candidate) -> bool:
     except FileNotFoundError:
         return False  # a live run has rotated it away
     if side not in (manifest.side, None, UNREADABLE):
-        return False  # or replaced it
+        return False  # a live run has replaced it with another save
     version = manifest.version
-    # Where the pointer is unreadable, the version may be damaged as well.
+    # If the pointer is unreadable, the file's version may be damaged too, so the manifest's version is used.
     if side != UNREADABLE:
         with suppress(ValueError, KeyError, TypeError):
             version = pickles.loads(folder.read(name), candidate.url)[KEY]["version"]

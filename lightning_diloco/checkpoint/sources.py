@@ -1,4 +1,4 @@
-"""Puts a checkpoint back into a run, part by part as the run is set up."""
+"""Loads a checkpoint into a run, part by part as the run is set up."""
 
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
@@ -31,48 +31,55 @@ from lightning_diloco.replica.replica import Replica
 
 
 class ResumeTarget(NamedTuple):
-    """What is known of the run when its checkpoint is opened, before the model is cut."""
+    """What is known about the run when its checkpoint is opened, which is before the model is cut."""
 
     layout: Layout
     groups: Groups
     settings: Settings
-    # Otherwise only the weights are wanted.
+    # If false, only the weights are loaded.
     will_train: bool
 
 
 def take_loader_states(checkpoint: dict[str, Any]) -> list[Any]:
-    """Remove Lightning's own record of stateful loaders. It is a batch ahead, and skips an epoch at the end of one."""
+    """Remove and return Lightning's own record of stateful loaders.
+
+    Lightning must not restore it: it is one batch ahead, and at the end of an epoch it would skip the next epoch.
+    """
     return checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).pop("combined_loader", [])
 
 
 class CheckpointSource:
-    """An ordinary Lightning checkpoint, and the base of the other kinds."""
+    """Loads an ordinary Lightning checkpoint. It is also the base class for the other kinds of checkpoint."""
 
     manifest: SaveManifest | None = None
-    # Steps that were made, but that the counters and schedulers in `checkpoint` know nothing of.
+    # Steps that were taken, but that the counters and schedulers in `checkpoint` don't include.
     uncounted_steps = 0
 
     def __init__(self, to: ResumeTarget, url: str, checkpoint: dict[str, Any]) -> None:
-        self.url, self.checkpoint, self.fitting = url, checkpoint, to.will_train
+        self.url = url
+        self.checkpoint = checkpoint
+        self.fitting = to.will_train
         self.loader_states = take_loader_states(checkpoint)
-        # What `SaveContents.progress` gave, as far as it is known.
+        # The result of `SaveContents.progress`, as far as the checkpoint has it.
         self.progress: dict[str, Any] = {}
         self.losses: list[str] = []
 
     def stored_weights(self) -> StoredWeights:
-        # Weight averaging puts its average under "state_dict", and the weights that were being trained here.
+        # Weight averaging stores its average under "state_dict", and the trained weights under this key.
         training = self.checkpoint.get("current_model_state") if self.fitting else None
         return StoredWeights(training or self.checkpoint["state_dict"])
 
     def load_weights(self, replica: Replica, strict: bool) -> None:
-        """Its one collective comes first, so that a rank may fail in the rest."""
+        """Load the stored weights into the model. The only collective comes first, so one rank may fail after it."""
         own = {key: tuple(v.shape) if isinstance(v, Tensor) else None for key, v in live_state(replica.model).items()}
-        here = {key: shape for stage in replica.groups.pipeline.gather_objects(own) for key, shape in stage.items()}
+        model_shapes = {
+            key: shape for stage in replica.groups.pipeline.gather_objects(own) for key, shape in stage.items()
+        }
         stored = self.stored_weights()
-        stored.rename_like(NameMatcher(here))
-        if missing := here.keys() - stored.keys:
+        stored.rename_like(NameMatcher(model_shapes))
+        if missing := model_shapes.keys() - stored.keys:
             self.losses.append(f"values of {listed(missing)}, which it doesn't hold")
-        if unused := set(stored.keys) - here.keys():
+        if unused := set(stored.keys) - model_shapes.keys():
             self.losses.append(f"the values of {listed(unused)}, which the model lacks")
         if not replica.is_sharded:
             try:
@@ -80,9 +87,9 @@ class CheckpointSource:
             except RuntimeError as error:
                 raise self._another_model(str(error)) from error
             return
-        there = {key: stored.shape(key) for key in stored.keys if strict or key in here}
-        here = {key: shape for key, shape in here.items() if strict or key in there}
-        if report := differences(there, here, ("in the checkpoint", "in the model")):
+        stored_shapes = {key: stored.shape(key) for key in stored.keys if strict or key in model_shapes}
+        model_shapes = {key: shape for key, shape in model_shapes.items() if strict or key in stored_shapes}
+        if report := differences(stored_shapes, model_shapes, ("in the checkpoint", "in the model")):
             raise self._another_model(report)
         stored.load_shards(replica.model)
 
@@ -104,7 +111,7 @@ class CheckpointSource:
         if replica.layout.stages == 1:
             values, tensors = optimizers.name_entries(optimizer, saved, replica.parameters)
         else:
-            self.losses.append("the inner optimizer's state, whose entries have no names to tell their stage by")
+            self.losses.append("the inner optimizer's state, whose entries have no names that would show their stage")
         optimizers.restore(
             optimizer,
             values,
@@ -127,16 +134,19 @@ class CheckpointSource:
         return [(item, named[item.name]) for item in replica.parameters if item.name in named]
 
     def load_outer_state(self, loop: Loop) -> None:
-        """Collective. An ordinary checkpoint has no outer state, so rounds and the warm-up count from here."""
+        """Restore the outer state. Collective.
+
+        An ordinary checkpoint has no outer state, so rounds and the warm-up count from the resume.
+        """
 
     def warn_of_losses(self, world: Context) -> None:
         own = [*self.losses, *self.progress.get("losses", ())]
-        if losses := dict.fromkeys(loss for its in world.gather_objects(own) for loss in its):
+        if losses := dict.fromkeys(loss for rank_losses in world.gather_objects(own) for loss in rank_losses):
             warn_on_first_rank(f"Resuming from {self.url} could not carry over {'; '.join(losses)}.")
 
 
 class ScriptSource(CheckpointSource):
-    """The run of a hand-written DiLoCo script."""
+    """Loads the run of a hand-written DiLoCo script."""
 
     def __init__(self, to: ResumeTarget, found: Candidate, trusted: bool, model: nn.Module) -> None:
         replica = to.layout.replica_of(to.groups.rank, to.groups.topology)[0]
@@ -153,7 +163,8 @@ class ScriptSource(CheckpointSource):
         self.losses.append("the position in the data and the random state, which such a run doesn't store")
 
     def load_outer_state(self, loop: Loop) -> None:
-        velocity, family = self._run.velocity or {}, loop.weights.rule.family
+        velocity = self._run.velocity or {}
+        family = loop.weights.rule.family
         if velocity and family != "SGD":
             self.losses.append(f"the outer momentum, which {family} has no use for")
         elif velocity:
@@ -165,40 +176,45 @@ class ScriptSource(CheckpointSource):
 
 
 class SaveSource(CheckpointSource):
-    """One of this package's saves, from any layout."""
+    """Loads one of this package's saves, whichever layout wrote it."""
 
     def __init__(self, to: ResumeTarget, found: Candidate, trusted: bool) -> None:
         assert found.manifest is not None
-        self.manifest, side = found.manifest, Catalog(found.folder).side(found.manifest.side)
+        self.manifest = found.manifest
+        side = Catalog(found.folder).side(found.manifest.side)
         super().__init__(to, found.url, {"state_dict": {}} | read_main(side, MAIN, trusted, self.manifest))
         self._parts = RankFiles(side, self.manifest.topology["world_size"], trusted)
         self._stored_name = NameMatcher(name for kind in self._parts.kinds() for name in self._parts.shapes(kind))
         if self.fitting and self.manifest.resumable:
             self._read_values(to, Topology(**self.manifest.topology))
 
-    def _read_values(self, to: ResumeTarget, then: Topology) -> None:
-        now, position = to.groups.topology, to.groups.position
-        replicas = to.layout.replica_of(to.groups.rank, now)[1]
-        self._replica = position.replica % then.replicas
-        same_shards = then.data_shard(0)[1] == now.data_shard(0)[1]
-        # The rank that read this rank's data, or else the nearest to it.
-        reader = divmod(now.data_shard(to.groups.rank)[0], then.data_size)
-        replica, data = reader if same_shards else (self._replica, position.data % then.data_size)
-        nearest = Position(replica, min(position.stage, then.stages - 1), data, position.tensor % then.tensor_size)
-        own = self._parts.values(then.rank(nearest))
+    def _read_values(self, to: ResumeTarget, saved: Topology) -> None:
+        current = to.groups.topology
+        position = to.groups.position
+        replicas = to.layout.replica_of(to.groups.rank, current)[1]
+        self._replica = position.replica % saved.replicas
+        same_shards = saved.data_shard(0)[1] == current.data_shard(0)[1]
+        # Find the saved rank that read this rank's data. If the data is now sharded differently, take the nearest rank.
+        reader = divmod(current.data_shard(to.groups.rank)[0], saved.data_size)
+        replica, data = reader if same_shards else (self._replica, position.data % saved.data_size)
+        nearest = Position(replica, min(position.stage, saved.stages - 1), data, position.tensor % saved.tensor_size)
+        own = self._parts.values(saved.rank(nearest))
         self.checkpoint |= own["trainer"] | {"optimizer_states": own["optimizers"]}
-        self.progress, self._outer = own["progress"], upgrade_outer_state(own["outer"])
-        replica_ranks = range(self._replica * then.ranks_per_replica, (self._replica + 1) * then.ranks_per_replica)
-        if then != now or any(optimizer["is_split"] for optimizer in own["optimizers"]):
+        self.progress = own["progress"]
+        self._outer = upgrade_outer_state(own["outer"])
+        replica_ranks = range(self._replica * saved.ranks_per_replica, (self._replica + 1) * saved.ranks_per_replica)
+        if saved != current or any(optimizer["is_split"] for optimizer in own["optimizers"]):
             by_name = self._outer["by_name"]
-            # Buffers can differ between the ranks of a replica, if only as shards.
-            kinds = ["global_buffers", "pending_buffers", *["local_buffers"] * (replica == self._replica)]
+            # Keep this rank's own buffers. They can differ between the ranks of a replica, for example as shards.
+            kinds = ["global_buffers", "pending_buffers"]
+            if replica == self._replica:
+                kinds.append("local_buffers")
             own_buffers = {kind: dict(by_name[kind]) for kind in kinds}
             self._merge_ranks(replica_ranks)
             by_name |= {kind: by_name[kind] | buffers for kind, buffers in own_buffers.items()}
-        if then != now and self.progress.pop("gradients"):
+        if saved != current and self.progress.pop("gradients"):
             self.losses.append("the gradients of an unfinished accumulation")
-        if then != now:
+        if saved != current:
             self.progress.pop("buffers", None)
         if not same_shards:
             del self.progress["random"], self.progress["data"]
@@ -208,7 +224,10 @@ class SaveSource(CheckpointSource):
             self.losses.append(f"one inner optimizer state for each replica ({counts}, so some are copied or dropped)")
 
     def _merge_ranks(self, ranks: range) -> None:
-        """Under another layout a rank needs values that several ranks of the replica held. The first rank's win."""
+        """Merge the values that these ranks saved, because under a new layout one rank may need values from several.
+
+        If several ranks saved the same name, the first rank's value is used.
+        """
         for values in map(self._parts.values, reversed(ranks)):
             for kind, by_name in values["outer"]["by_name"].items():
                 self._outer["by_name"][kind] |= by_name
@@ -250,12 +269,13 @@ class SaveSource(CheckpointSource):
         )
 
     def load_outer_state(self, loop: Loop) -> None:
-        keys, samples = state.outer_keys(self._parts.kinds()), self.progress.get("samples", ())
+        keys = state.outer_keys(self._parts.kinds())
+        samples = self.progress.get("samples", ())
         self.losses += state.restore(loop, self._outer, self._read, keys, samples)
 
 
 def open_source(to: ResumeTarget, found: Candidate, trusted: bool, model: nn.Module) -> CheckpointSource:
-    """For a Trainer."""
+    """Open `found` for a Trainer. Raise if it was not saved by a Trainer."""
     source = _source_of(to, found, trusted, model)
     if "pytorch-lightning_version" not in source.checkpoint:
         raise ValueError(

@@ -1,4 +1,4 @@
-"""Lets all ranks wait for storage together, however long a transfer that makes progress takes."""
+"""Lets all ranks wait for storage together, for as long as a transfer makes progress."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -9,13 +9,17 @@ from lightning_diloco.tasks import LongWait, Task
 
 T = TypeVar("T")
 
-# The ranks meet this often, so none runs into the `timeout` of a collective while another's storage is slow.
+# The ranks meet this often, so that no collective runs into its `timeout` while one rank's storage is slow.
 POLL_SECONDS = 0.5
 
 
 def gather_from_storage(world: Context, action: Callable[[], T], purpose: str) -> list[T]:
-    """`gather_or_raise` for an action that uses storage and holds no collective. `purpose` starts with a verb."""
-    task, wait = Task(action), LongWait()
+    """Like `gather_or_raise`, for an `action` that uses storage and runs no collective.
+
+    `purpose` completes the message "waiting for ranks ... to", so it must start with a verb.
+    """
+    task = Task(action)
+    wait = LongWait()
     try:
         while True:
             results = gather_or_raise(world, lambda: [task.result()] if task.join(POLL_SECONDS) else [])
@@ -28,5 +32,5 @@ def gather_from_storage(world: Context, action: Callable[[], T], purpose: str) -
 
 
 def on_first_rank(world: Context, action: Callable[[], T], purpose: str) -> T:
-    """Like `gather_from_storage`, where only rank 0 acts. Every rank gets its result."""
+    """Like `gather_from_storage`, but only rank 0 runs `action`. Every rank gets the result."""
     return gather_from_storage(world, lambda: [] if world.rank else [action()], purpose)[0][0]

@@ -1,4 +1,4 @@
-"""The global weights in a checkpoint, whatever layout saved them."""
+"""Reads the global weights in a checkpoint, whichever layout saved them."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -22,7 +22,10 @@ from lightning_diloco.storage.records import DamagedError, check_version
 def describe_shards(
     state_dict: Mapping[str, Any], local_parameters: Sequence[LocalParameter]
 ) -> dict[str, tuple[str, Any]]:
-    """What a sharded model stores in place of its `live_state`."""
+    """Return what a sharded model stores in place of its `live_state`.
+
+    A parameter becomes (name, dtype), because its values are in the rank files. Any other entry becomes ("", value).
+    """
     names = {id(item.parameter): item.name for item in local_parameters}
     return {
         key: (names[id(value)], str(value.dtype).removeprefix("torch.")) if id(value) in names else ("", value)
@@ -31,13 +34,14 @@ def describe_shards(
 
 
 class StoredWeights:
-    """Reads from the `state_dict` in a .ckpt, or, where a sharded model left none, from the parts."""
+    """Reads weights from the `state_dict` in a .ckpt. A sharded model stores none, and is read from the rank files."""
 
     def __init__(
         self, whole: Mapping[str, Any], parts: RankFiles | None = None, manifest: SaveManifest | None = None
     ) -> None:
-        self._whole, self._parts = whole, parts
-        # Parameters that lie in the parts: key -> (name, dtype).
+        self._whole = whole
+        self._parts = parts
+        # The parameters that are stored in the rank files: key -> (name, dtype).
         self._sharded: dict[str, tuple[str, str]] = {}
         self.keys = list(whole)
         if parts is not None and manifest is not None and not whole:
@@ -48,7 +52,8 @@ class StoredWeights:
             self.keys = list(entries)
 
     def rename_like(self, matcher: NameMatcher) -> None:
-        self._whole, self._sharded = matcher.rename_keys(self._whole), matcher.rename_keys(self._sharded)
+        self._whole = matcher.rename_keys(self._whole)
+        self._sharded = matcher.rename_keys(self._sharded)
         self.keys = list(map(matcher, self.keys))
 
     def shape(self, key: str) -> tuple[int, ...] | None:
@@ -69,7 +74,7 @@ class StoredWeights:
         return {key: tensors[self._sharded[key][0]] if key in self._sharded else self._whole[key] for key in self.keys}
 
     def load_shards(self, model: nn.Module) -> None:
-        """Load what this rank holds of a sharded model, and read no more than that."""
+        """Load this rank's shards of a sharded model, without reading the other shards."""
         own = {key: value for key, value in live_state(model).items() if key in self.keys}
         for key, value in own.items():
             if isinstance(value, Tensor):
@@ -90,14 +95,15 @@ def is_hyperparameter_key(key: str) -> bool:
 
 
 def read_main(folder: Folder, name: str, trusted: bool = False, manifest: SaveManifest | None = None) -> dict[str, Any]:
-    """An ordinary Lightning checkpoint, or the .ckpt of a save."""
-    data, url = folder.read(name), folder.url(name)
+    """Read an ordinary Lightning checkpoint, or the .ckpt of a save."""
+    data = folder.read(name)
+    url = folder.url(name)
     ignored = manifest.unsafe_hyperparameters if manifest and not trusted else []
     checkpoint = pickles.loads(data, url, trusted, ignored)
     if not isinstance(checkpoint, dict) or not {"state_dict", KEY} & checkpoint.keys():
         raise ValueError(f"{url} is no Lightning checkpoint: it has no `state_dict`.")
     if not isinstance(checkpoint.get("state_dict", {}), Mapping):
-        raise ValueError(f"{url} is no Lightning checkpoint: its `state_dict` is no dict of names.")
+        raise ValueError(f"{url} is no Lightning checkpoint: its `state_dict` does not map names to values.")
     if KEY in checkpoint:
         # torch.load doesn't check the archive's own checksums.
         if not pickles.is_intact(data):
@@ -107,12 +113,12 @@ def read_main(folder: Folder, name: str, trusted: bool = False, manifest: SaveMa
 
 
 def load_global_weights(path: str | os.PathLike, *, storage_options: dict[str, Any] | None = None) -> dict[str, Any]:
-    """The `state_dict` of the whole, unsplit model in a checkpoint of any layout. Needs no process group."""
+    """Return the `state_dict` of the unsplit model from a checkpoint of any layout. No process group is needed."""
     return read_with_weights(*split_url(path, storage_options))["state_dict"]
 
 
 def read_with_weights(folder: Folder, name: str) -> dict[str, Any]:
-    """A .ckpt, with a `state_dict` from its parts if a sharded model left none in it."""
+    """Read a .ckpt. If a sharded model stored no `state_dict` in it, assemble one from the rank files."""
     catalog = Catalog(folder)
     side = str(catalog.pointer(name))
     checkpoint = read_main(folder, name, manifest=next(catalog.manifests([side]), None))

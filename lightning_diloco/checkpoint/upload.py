@@ -1,4 +1,4 @@
-"""One save on its way from host memory to a folder."""
+"""Copies a save to host memory, and writes it from there to a folder."""
 
 import math
 import threading
@@ -22,26 +22,26 @@ _GRACE_SECONDS = 10
 
 
 class Staging:
-    """Host copies whose memory serves the next save too: fresh pages cost more than the copy itself."""
+    """Copies tensors to host memory, and reuses that memory for the next save. New pages cost more than the copy."""
 
     def __init__(self) -> None:
         self._free: dict[tuple[torch.Size, torch.dtype], list[Tensor]] = {}
         self._used: dict[tuple[object, ...], tuple[Tensor, Tensor]] = {}
 
     def copy(self, tensor: Tensor) -> Tensor:
-        """Call `finish` before reading the result. Tied tensors stay tied."""
+        """Start to copy `tensor` to the host. Call `finish` before reading the result. Tied tensors stay tied."""
         if tensor.layout != torch.strided or tensor.is_quantized or type(tensor) is not Tensor:
             return tensor.detach().to("cpu", copy=True)
         identity = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
         if identity not in self._used:
             free = self._free.get((tensor.shape, tensor.dtype))
             target = free.pop() if free else torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
-            # The source is held too, or another tensor could come to lie at its address.
+            # Keep the source alive too, so that no other tensor can get its address.
             self._used[identity] = target.copy_(tensor.detach(), non_blocking=True), tensor
         return self._used[identity][0]
 
     def finish(self) -> None:
-        """End this save's copying. The next `copy` may overwrite its tensors."""
+        """Wait for this save's copies to complete. Later calls to `copy` may overwrite them."""
         if torch.cuda.is_initialized():
             torch.cuda.current_stream().synchronize()
         self._free = {}
@@ -51,7 +51,7 @@ class Staging:
 
 
 class UploadStatus(NamedTuple):
-    """Of one rank."""
+    """How far one rank's upload has got."""
 
     is_written: bool
     has_ended: bool
@@ -69,32 +69,38 @@ class StagedPart(NamedTuple):
 
 
 class Upload:
-    """Starts to write a rank's part on a thread. The rank with `main` then waits for all parts, and commits."""
+    """Writes a rank's part on a thread. The rank that has `main` then waits for all parts, and commits the save."""
 
     def __init__(
         self, catalog: Catalog, part: StagedPart, check_claim: Callable[[], None], after_commit: Callable[[], None]
     ) -> None:
-        self.catalog, self.manifest = catalog, part.manifest
-        self._check_claim, self._after_commit = check_claim, after_commit
+        self.catalog = catalog
+        self.manifest = part.manifest
+        self._check_claim = check_claim
+        self._after_commit = after_commit
         self._written = threading.Event()
-        # There is none while other ranks may still be uploading: each has its own `timeout`.
+        # There is no deadline while other ranks may still be uploading, because each of them has its own `timeout`.
         self._parts_deadline = math.inf
         self.task = Task(partial(self._run, part))
 
     def status(self) -> UploadStatus:
-        """Waits a moment for the end. Raises what the upload failed with."""
+        """Wait briefly for the upload to end, and return its status. If the upload has failed, raise its error."""
         if has_ended := self.task.join(POLL_SECONDS):
             self.task.result()
         return UploadStatus(self._written.is_set(), has_ended, self.task.is_stalled)
 
     def expect_parts(self, seconds: float = math.inf) -> None:
-        """From now on, missing parts are awaited for at most `seconds` and `timeout`."""
+        """Limit the wait for missing parts, from now, to `seconds` or to `timeout`, whichever is shorter."""
         seconds = min(seconds, self.catalog.folder.policy.timeout_seconds)
         self._parts_deadline = min(self._parts_deadline, time.monotonic() + seconds)
 
     def finish_alone(self, is_urgent: bool) -> BaseException | None:
-        """Wait for the end without talking to other ranks, or if `is_urgent` for a short while. Returns the error."""
-        wait, deadline = LongWait(), time.monotonic() + (_GRACE_SECONDS if is_urgent else math.inf)
+        """Wait for the upload to end without communicating with other ranks. Return its error, or None.
+
+        With `is_urgent`, wait only for a short time.
+        """
+        wait = LongWait()
+        deadline = time.monotonic() + (_GRACE_SECONDS if is_urgent else math.inf)
         try:
             while not self.task.join(0.1):
                 if time.monotonic() > deadline or (is_urgent and self.task.is_stalled):
@@ -120,9 +126,12 @@ class Upload:
             self._after_commit()
 
     def _await_parts(self) -> None:
-        url, wait, seconds = self.catalog.side(self.manifest.side).url(), LongWait(), 0.005
+        url = self.catalog.side(self.manifest.side).url()
+        wait = LongWait()
+        seconds = 0.005
         while not self.catalog.confirmed_parts(self.manifest):
             if time.monotonic() > self._parts_deadline:
                 raise TimeoutError(f"Not every rank's part arrived in {url}. See the other ranks' logs.")
             wait.report_if_due(f"for the other ranks' parts in {url}.")
-            pause(seconds := min(1.5 * seconds, 1))
+            seconds = min(1.5 * seconds, 1)
+            pause(seconds)

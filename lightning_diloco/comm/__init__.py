@@ -1,4 +1,4 @@
-"""Who talks to whom, and how: the only package that runs `torch.distributed` collectives."""
+"""Process groups and collectives. This is the only package that runs `torch.distributed` collectives."""
 
 from lightning_diloco.comm.buckets import plan_buckets
 from lightning_diloco.comm.context import Context

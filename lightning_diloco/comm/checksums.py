@@ -10,17 +10,18 @@ from lightning_diloco.comm.tensors import as_bytes, local
 
 
 def checksum(value: Tensor | object) -> int:
-    """The CRC-32 of a tensor's local part, or of another value's `repr`. A tensor is copied to the host for it."""
+    """Return the CRC-32 of a tensor's local part, or of any other value's `repr`. A tensor is copied to the host."""
     return zlib.crc32(as_bytes(value) if isinstance(value, Tensor) else repr(value).encode())
 
 
 def fingerprints(tensors: Sequence[Tensor]) -> list[int]:
-    """A sum of each tensor's local bytes. It is weaker than `checksum`, but takes one pass on the tensor's device.
+    """Return a sum of each tensor's local bytes.
 
+    This is weaker than `checksum`, but takes only one pass on the tensor's device.
     Tensor subclasses, such as quantized tensors, give 0.
     """
     sums = [_sum_of_bytes(local(tensor)) for tensor in tensors]
-    return torch.stack([each.to(sums[0].device) for each in sums]).tolist() if sums else []
+    return torch.stack([total.to(sums[0].device) for total in sums]).tolist() if sums else []
 
 
 def _sum_of_bytes(part: Tensor) -> Tensor:
@@ -28,5 +29,5 @@ def _sum_of_bytes(part: Tensor) -> Tensor:
         return torch.zeros((), dtype=torch.int64, device="cpu")
     data = part.contiguous().view(-1).view(torch.uint8)
     data = data.clone() if data.storage_offset() % 8 else data
-    whole = len(data) // 8 * 8
-    return data[:whole].view(torch.int64).sum() + data[whole:].sum()
+    aligned_bytes = len(data) // 8 * 8
+    return data[:aligned_bytes].view(torch.int64).sum() + data[aligned_bytes:].sum()

@@ -21,7 +21,12 @@ Tensors = Tensor | Sequence[Tensor]
 Reduction = Literal["sum", "mean", "max", "min"]
 
 DEFAULT_TIMEOUT = timedelta(minutes=30)
-_FOLDS: dict[str, Callable[..., Tensor]] = {"sum": torch.sum, "mean": torch.sum, "max": torch.amax, "min": torch.amin}
+_REDUCTIONS: dict[str, Callable[..., Tensor]] = {
+    "sum": torch.sum,
+    "mean": torch.sum,
+    "max": torch.amax,
+    "min": torch.amin,
+}
 
 
 def check_timeout(timeout: object) -> None:
@@ -30,10 +35,11 @@ def check_timeout(timeout: object) -> None:
 
 
 class Context:
-    """Collectives over `ranks` (default: all). CPU tensors go over Gloo and CUDA tensors over `cuda_backend`.
+    """Runs collectives over `ranks` (default: all). CPU tensors go over Gloo and CUDA tensors over `cuda_backend`.
 
-    Every rank of the world must build every context, in the same order, member or not. With `cuda_backend="gloo"`,
-    CUDA tensors are copied through pinned host memory. `src`, peers and `rank` count within the context.
+    Every rank of the world must build every context, in the same order, even if it is not one of `ranks`.
+    With `cuda_backend="gloo"`, CUDA tensors are copied through pinned host memory.
+    `rank`, `src` and the peers in `send_receive` are indices into `ranks`, not global ranks.
     """
 
     def __init__(
@@ -67,7 +73,7 @@ class Context:
             self.group = self.peers.connect(build, self.sockets) if self.rank >= 0 and self.size > 1 else build()
 
     def close(self, *, has_failed: bool = False, keeps_group: bool = False) -> None:
-        """Free the process group with its threads and connections. With `keeps_group`, only let go of it.
+        """Free the process group with its threads and connections. With `keeps_group`, only drop the reference.
 
         After a failure, NCCL's operations are aborted, because waiting for them could take forever.
         """
@@ -88,10 +94,10 @@ class Context:
         return self._in_place("an all-reduce", tensors, start, bucket_mb, divide=op == "mean")
 
     def broadcast(self, tensors: Tensors, src: int = 0, *, bucket_mb: float | None = None) -> Work:
-        """Replace each tensor by rank `src`'s."""
+        """Replace each tensor by its value on rank `src`."""
 
         def start(flat: Tensor) -> Any:
-            # As bytes, because Gloo knows few dtypes.
+            # Send bytes, because Gloo supports few dtypes.
             return dist.broadcast(flat.view(torch.uint8), self.ranks[src], self.group, async_op=True)
 
         return self._in_place("a broadcast", tensors, start, bucket_mb, divide=False)
@@ -108,11 +114,11 @@ class Context:
         return self._by_rows("a reduce-scatter", outputs, inputs, bucket_mb, output_rows=1, input_rows=self.size, op=op)
 
     def all_to_all(self, outputs: Tensors, inputs: Tensors, *, bucket_mb: float | None = None) -> Work:
-        """Send the i-th of each input's `size` equal parts to rank i, whose part arrives as the output's i-th."""
+        """Cut each input into `size` equal parts, and send part i to rank i. Output part i comes from rank i."""
         return self._by_rows("an all-to-all", outputs, inputs, bucket_mb, output_rows=self.size, input_rows=self.size)
 
     def barrier(self) -> Work:
-        """Completes when every rank has called it. Never touches a GPU."""
+        """Return a handle that completes when every rank has called `barrier`. This never touches a GPU."""
         start = partial(dist.all_reduce, group=self.group, async_op=True)
         return self._in_place("a barrier", torch.zeros(1, device="cpu"), start, None, divide=False)
 
@@ -121,7 +127,7 @@ class Context:
         return self.broadcast([*module.parameters(), *module.buffers()], src)
 
     def all_reduce_gradients(self, module: nn.Module, op: Reduction = "mean") -> Work:
-        """Reduce the module's gradients. A missing one counts as zero, and stays missing if no rank has it."""
+        """Reduce the module's gradients. A missing gradient counts as zero, and stays None if no rank has it."""
         parameters = list(module.parameters())
         used = torch.tensor([parameter.grad is not None for parameter in parameters], dtype=torch.int32)
         self.all_reduce(used).wait()
@@ -131,14 +137,14 @@ class Context:
         return self.all_reduce([parameter.grad for parameter in parameters if parameter.grad is not None], op)
 
     def gather_objects(self, value: T) -> list[T]:
-        """Every rank's picklable `value`, in rank order. Blocks."""
+        """Return every rank's picklable `value`, in rank order. This call blocks."""
         values = [value] * self.size
         if self._has_peers():
             self.peers.wait("an all-gather", partial(dist.all_gather_object, values, value, self.group))
         return values
 
     def broadcast_object(self, value: T, src: int = 0) -> T:
-        """Rank `src`'s picklable `value`. Blocks."""
+        """Return the picklable `value` of rank `src`. This call blocks."""
         box = [value]
         if self._has_peers():
             send = partial(dist.broadcast_object_list, box, self.ranks[src], self.group, device=torch.device("cpu"))
@@ -146,13 +152,14 @@ class Context:
         return box[0]
 
     def send_receive(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor], tag: int = 0) -> Work:
-        """An all-to-all that copies nothing: contiguous tensors by peer, on a device that the backend carries.
+        """Send and receive one tensor per peer, without copying.
 
-        Gloo reports these as completed only once they were waited for.
+        The tensors must be contiguous, and on a device that the backend supports.
+        Gloo reports these operations as completed only after they were waited for.
         """
 
         def post() -> list[Any]:
-            if not self.carries_cuda:  # only NCCL needs a batch, and building one costs more than a small message
+            if not self.carries_cuda:  # only NCCL needs a batch, which costs more to build than a small message
                 posted = [self.group.recv([tensor], peer, tag) for peer, tensor in receives.items()]
                 return posted + [self.group.send([tensor], peer, tag) for peer, tensor in sends.items()]
             calls = [(dist.irecv, *item) for item in receives.items()] + [(dist.isend, *item) for item in sends.items()]
@@ -162,12 +169,12 @@ class Context:
 
         if not sends and not receives:
             return Work()
-        # Posting fails on a broken connection, and waits for one that is made on first use.
+        # Posting is watched too: it fails on a broken connection, and blocks if the connection is made on first use.
         waiter = partial(self.peers.wait, "a transfer")
         return Work(*waiter(post), waiter=waiter)
 
     def for_wire(self, tensor: Tensor) -> Tensor:
-        """`tensor`, or a copy in host memory if the backend doesn't carry its device."""
+        """Return `tensor`, or a copy in host memory if the backend doesn't support the tensor's device."""
         if tensor.is_cuda and not self.carries_cuda:
             return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
         return tensor
@@ -176,7 +183,7 @@ class Context:
         if self.rank < 0:
             raise RuntimeError(f"Rank {world()[0]} is not in this context. Call it only on ranks {self.ranks}.")
         if self.size > 1 and self.group is None:
-            raise RuntimeError("This process group was closed when its run ended. Use it before that.")
+            raise RuntimeError("This process group was closed when its run ended. Use it only while the run lasts.")
         return self.size > 1
 
     def _plan(self, tensors: list[Tensor], bucket_mb: float | None) -> list[list[int]]:
@@ -191,8 +198,11 @@ class Context:
             if flat.data_ptr() != parts[0].data_ptr():
                 _copy_columns(flat.view(1, -1), parts)
 
-        tensors, work = _as_list(given), Work(waiter=partial(self.peers.wait, name))
-        for bucket in self._plan(tensors, bucket_mb) if self._has_peers() else ():
+        tensors = _as_list(given)
+        work = Work(waiter=partial(self.peers.wait, name))
+        if not self._has_peers():
+            return work
+        for bucket in self._plan(tensors, bucket_mb):
             parts = [tensors[index] for index in bucket]
             flat = self.for_wire(_join_columns(parts, rows=1).view(-1))
             work.add(start(flat), partial(unpack, flat, parts))
@@ -208,14 +218,18 @@ class Context:
         input_rows: int,
         op: Reduction | None = None,
     ) -> Work:
-        """Send row i of each bucket to rank i: Gloo's own all-gather and reduce-scatter take four times as long."""
+        """Send row i of each bucket to rank i, with an all-to-all.
+
+        Gloo's own all-gather and reduce-scatter take four times as long.
+        """
 
         def unpack(received: Tensor, parts: list[Tensor]) -> None:
             if op is not None:
-                received = _FOLDS[op](received, dim=0, keepdim=True)
+                received = _REDUCTIONS[op](received, dim=0, keepdim=True)
             _copy_columns(received.div_(self.size) if op == "mean" else received, parts)
 
-        outputs, inputs = _as_list(given_outputs), _as_list(given_inputs)
+        outputs = _as_list(given_outputs)
+        inputs = _as_list(given_inputs)
         work = Work(waiter=partial(self.peers.wait, name))
         wanted = [(tensor.numel() * output_rows / input_rows, tensor.dtype) for tensor in inputs]
         found = [(tensor.numel(), tensor.dtype) for tensor in outputs]
@@ -245,8 +259,8 @@ def _as_list(tensors: Tensors) -> list[Tensor]:
 
 
 def _check_reduction(op: str, tensors: Tensors) -> None:
-    if op not in _FOLDS:
-        raise ValueError(f"`op` must be one of {list(_FOLDS)}, but is {op!r}.")
+    if op not in _REDUCTIONS:
+        raise ValueError(f"`op` must be one of {list(_REDUCTIONS)}, but is {op!r}.")
     if op == "mean" and not all(tensor.is_floating_point() or tensor.is_complex() for tensor in _as_list(tensors)):
         raise TypeError('The mean of integer tensors does not fit in them. Convert them to float, or use op="sum".')
 

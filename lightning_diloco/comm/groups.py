@@ -1,4 +1,4 @@
-"""The process groups of a topology."""
+"""Builds and closes the process groups of a topology."""
 
 import gc
 import itertools
@@ -24,14 +24,15 @@ T = TypeVar("T")
 MESH_AXES: dict[str, Axis] = {"data_parallel": "data", "tensor_parallel": "tensor"}
 
 
-# Each `Groups` that may be dropped without `close`, with all its contexts and that of its replica.
+# The `Groups` that may be dropped without `close`: a weak reference, all its contexts, and its replica's context.
 _unclosed: list[tuple["weakref.ref[Groups]", list[Context], Context]] = []
 
 
 class Groups:
-    """This rank's contexts. Building it, and each new call to `along`, is collective over the world.
+    """This rank's contexts, one for each set of ranks that it communicates with.
 
-    `agree` is called with a context of all ranks before any other is built, and raises if their layouts differ.
+    The constructor is collective over the world, and so is each call to `along` that needs a new context.
+    `agree` gets a context of all ranks before any other context is built. It must raise if the ranks' layouts differ.
     """
 
     def __init__(
@@ -51,7 +52,8 @@ class Groups:
         self._inner_backend = inner_backend
         self._outer_backend = outer_backend
         self._built: dict[tuple[object, ...], Context] = {}
-        # In the order in which they were built. Those of other ranks are here too, because `open` must build all.
+        # All contexts, in the order in which they were built.
+        # This includes the contexts of other ranks, because in `open` every rank must build every group.
         self._contexts: list[Context] = []
         try:
             self._build_contexts(agree)
@@ -63,7 +65,7 @@ class Groups:
 
     def _build_contexts(self, agree: Callable[[Context], None]) -> None:
         topology = self.topology
-        # `headers`, `replica_link` and `link` are for syncs alone, which may run beside the training thread.
+        # Only syncs use `headers`, `replica_link` and `link`, because a sync may run beside the training thread.
         self.headers = self._build([tuple(range(world()[1]))], "gloo")
         agree(self.headers)
         self.replica_link = self._build(topology.partition(["stage", "data", "tensor"]), "gloo")
@@ -82,7 +84,7 @@ class Groups:
         self.all_data = self.along("replica", "data")
 
     def close(self, *, has_failed: bool = False, keep: Collection[object] = ()) -> None:
-        """Free all process groups but those in `keep`, which the model goes on using. Not collective."""
+        """Free all process groups except those in `keep`, which the model still uses. Not collective."""
         self.is_open = False
         for context in self._contexts:
             context.close(has_failed=has_failed, keeps_group=context.group in keep)
@@ -97,7 +99,7 @@ class Groups:
 
     @contextmanager
     def opened(self) -> Iterator[None]:
-        """For a collective after the run has ended, such as a last save."""
+        """Keep the groups open inside this block, for a collective after the run has ended, such as a last save."""
         if self.is_open:
             yield
             return
@@ -110,40 +112,51 @@ class Groups:
             self.close(has_failed=has_failed)
 
     def connections(self, count: int) -> Connections:
-        """To the ranks of `link`. Collective over the world. NCCL opens as many as it sees fit."""
+        """Return `count` connections to each rank of `link`. Collective over the world.
+
+        Under NCCL, `count` is ignored, because NCCL chooses its own number of connections.
+        """
         count = count if self.link.size > 1 and not self.link.carries_cuda else 1
         while len(self._links) < count:
             self._links.append(self._build(self.topology.partition(["replica"]), "gloo"))
         return Connections(self._links[:count], next(self._generations))
 
     def along(self, *axes: Axis, stages: Sequence[int] | None = None) -> Context:
-        """The ranks that differ from this one only along `axes`. Ranks outside `stages` get a rank of -1."""
+        """Return the context of the ranks that differ from this rank only along `axes`.
+
+        On a rank outside `stages`, the context's `rank` is -1.
+        """
         sets = self.topology.partition(axes, stages)
-        crosses = "replica" in axes and self.topology.replicas > 1
-        backend = self._outer_backend if crosses else self._inner_backend
+        crosses_replicas = "replica" in axes and self.topology.replicas > 1
+        backend = self._outer_backend if crosses_replicas else self._inner_backend
         key = (backend, *sets)
         if key not in self._built:
             self._built[key] = self._build(sets, backend)
         return self._built[key]
 
     def device_mesh(self, device_type: str) -> DeviceMesh:
-        """The data and tensor ranks of this stage. A mesh that made its own groups would not inherit `timeout`."""
+        """Return a mesh of this stage's data and tensor ranks.
+
+        The mesh reuses the existing groups, because groups that it built itself would not inherit `timeout`.
+        """
         ranks = next(ranks for ranks in self.topology.partition(MESH_AXES.values()) if self.rank in ranks)
         grid = torch.tensor(ranks, device="cpu").view(self.data.size, self.tensor.size)
         groups = [self.data.group, self.tensor.group]
         return DeviceMesh.from_group(groups, device_type, grid, mesh_dim_names=tuple(MESH_AXES))
 
     def _build(self, sets: list[tuple[int, ...]], cuda_backend: str) -> Context:
-        """Build a context for each set, and return this rank's, if it has one."""
+        """Build a context for each set of ranks. Return the context that contains this rank, if there is one."""
         for ranks in sets:
             self._contexts.append(Context(ranks, timeout=self.timeout, cuda_backend=cuda_backend))
         return max(self._contexts[-len(sets) :], key=lambda context: context.rank)
 
 
 def _close_dropped() -> None:
-    """A manual loop can step on after `finish`, so its groups are freed only once it is gone and another run begins.
+    """Close the process groups of every `Groups` that was garbage-collected without `close`.
 
-    Its user may still hold the replica's context. NCCL's groups stay too, because ending them is collective.
+    A manual loop may keep stepping after `finish`, so its groups are freed only when it is gone and a new run begins.
+    The replica's context stays open, because the user may still hold it.
+    NCCL groups stay open too, because closing them is collective.
     """
     if any(replica.group is not None for _, _, replica in _unclosed):
         gc.collect()  # a loop is full of reference cycles
@@ -156,7 +169,7 @@ def _close_dropped() -> None:
 
 
 def gather_or_raise(context: Context, action: Callable[[], T]) -> list[T]:
-    """Run `action` on every rank and gather the results. If it fails on any, raise on all."""
+    """Run `action` on every rank and gather the results. If it fails on any rank, raise on all ranks."""
     result: T | None = None
     failure: Exception | None = None
     try:
@@ -165,7 +178,7 @@ def gather_or_raise(context: Context, action: Callable[[], T]) -> list[T]:
         raise
     except Exception as error:
         failure = error
-    # Third-party exceptions often don't survive pickling, so the nearest built-in class travels.
+    # Third-party exceptions often can't be pickled, so the nearest built-in class is sent instead.
     kind = next(cls for cls in type(failure).__mro__ if cls.__module__ == "builtins")
     outcomes = context.gather_objects((result, None if failure is None else (kind, str(failure))))
     if failure is not None:
@@ -177,7 +190,7 @@ def gather_or_raise(context: Context, action: Callable[[], T]) -> list[T]:
 
 
 def run_or_raise(context: Context, action: Callable[[], T]) -> T:
-    """Like `gather_or_raise`, but each rank keeps its own result, which may thus be large or unpicklable."""
+    """Like `gather_or_raise`, but return only this rank's result, which may therefore be large or unpicklable."""
     own: list[T] = []
     gather_or_raise(context, lambda: own.append(action()))
     return own[0]

@@ -1,4 +1,4 @@
-"""The two ways to describe a part of a tensor: a box of it, and a flat range of it."""
+"""The two ways to describe a part of a tensor: a box (`Shard`) and a flat range (`Span`)."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from lightning_diloco.comm.tensors import local
 
 
 class Span(NamedTuple):
-    """The values from `start` to `stop` of a flattened tensor, which lie in some flat buffer from `offset` on."""
+    """The range from `start` to `stop` of a flattened tensor. In a flat buffer, these values begin at `offset`."""
 
     name: str
     start: int
@@ -34,14 +34,14 @@ class Span(NamedTuple):
 
 
 class Shard(NamedTuple):
-    """A box of `shape` that lies in a whole tensor at `offset`."""
+    """A box of `shape` that begins at `offset` in the whole tensor."""
 
     offset: tuple[int, ...]
     shape: tuple[int, ...]
 
     @staticmethod
     def of(tensor: Tensor) -> "Shard":
-        """The part of `tensor` that this rank holds."""
+        """Return the part of `tensor` that this rank holds."""
         if not isinstance(tensor, DTensor):
             return Shard.whole(tensor.shape)
         _, offset = compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)
@@ -53,21 +53,21 @@ class Shard(NamedTuple):
 
     @property
     def slices(self) -> tuple[slice, ...]:
-        """The index that takes this shard from the whole tensor."""
+        """The index that selects this shard from the whole tensor."""
         return tuple(slice(start, start + size) for start, size in zip(self.offset, self.shape, strict=True))
 
     def intersection(self, other: "Shard") -> "Shard | None":
         starts = tuple(map(max, self.offset, other.offset))
-        stops = (min(own.stop, theirs.stop) for own, theirs in zip(self.slices, other.slices, strict=True))
+        stops = (min(first.stop, second.stop) for first, second in zip(self.slices, other.slices, strict=True))
         shape = tuple(stop - start for start, stop in zip(starts, stops, strict=True))
         return Shard(starts, shape) if all(size > 0 for size in shape) else None
 
     def relative_to(self, outer: "Shard") -> "Shard":
-        """The same box, as a part of a shard that contains it."""
+        """Return the same box with its offset measured from `outer`, a shard that contains it."""
         return Shard(tuple(own - origin for own, origin in zip(self.offset, outer.offset, strict=True)), self.shape)
 
     def count_before(self, position: int, whole_shape: Sequence[int]) -> int:
-        """How many of the shard's values come before `position` in the flattened whole tensor."""
+        """Count the shard's values that come before `position` in the flattened whole tensor."""
         count = 0
         for dimension, (offset, size) in enumerate(zip(self.offset, self.shape, strict=True)):
             index, position = divmod(position, math.prod(whole_shape[dimension + 1 :]))
@@ -77,7 +77,7 @@ class Shard(NamedTuple):
         return count
 
     def positions(self, start: int, stop: int, whole_shape: Sequence[int], shift: int = 0) -> slice | Tensor:
-        """Where a range of the flattened shard lies in the flattened whole tensor, plus `shift`."""
+        """Map a range of the flattened shard to positions in the flattened whole tensor, and add `shift` to them."""
         if tuple(self.shape[1:]) == tuple(whole_shape[1:]):
             shift += self.offset[0] * math.prod(whole_shape[1:])
             return slice(start + shift, stop + shift)

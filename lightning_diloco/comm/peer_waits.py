@@ -1,4 +1,4 @@
-"""Every wait for other ranks goes through here, to be watched and to have its failure explained."""
+"""Wraps every wait for other ranks, so that long waits are reported and failures are explained."""
 
 import re
 import time
@@ -18,7 +18,7 @@ from lightning_diloco.tasks import Task, is_in_task
 T = TypeVar("T")
 
 
-# torch's own errors say how many ranks came, so they get this long past `timeout`.
+# How long past `timeout` torch may take to raise its own error, which says how many ranks have connected.
 _SLACK_SECONDS = 2.0
 
 _when: ContextVar[str] = ContextVar("when", default="")
@@ -26,7 +26,7 @@ _when: ContextVar[str] = ContextVar("when", default="")
 
 @contextmanager
 def occurring(when: str) -> Iterator[None]:
-    """Messages about the waits inside say `when`, such as "in round 3"."""
+    """Add `when`, such as "in round 3", to the messages about waits inside this block."""
     token = _when.set(when)
     try:
         yield
@@ -41,14 +41,14 @@ def name_ranks(ranks: Sequence[int]) -> str:
 
 @dataclass(frozen=True)
 class PeerWaiter:
-    """Those for whom `rank` waits, by the name that messages give them."""
+    """Runs the calls in which `rank` waits for a set of peers. `name` is what messages call those peers."""
 
     rank: int
     name: str
     timeout: timedelta
 
     def wait(self, operation: str, action: Callable[[], T]) -> T:
-        """Call `action`, which blocks in `operation` for at most `timeout`."""
+        """Call `action`, which blocks in `operation` for at most `timeout`. Raise `PeerError` if a peer is lost."""
         try:
             return watched(self.rank, f"{self.name} in {operation}", action)
         except PeerError:
@@ -60,9 +60,9 @@ class PeerWaiter:
             raise PeerError(f"{message} Cause: {error}") from error
 
     def connect(self, action: Callable[[], T], made: sockets.Sockets) -> T:
-        """Call `action`, which connects to the peers, and add its sockets to `made`.
+        """Call `action`, which connects to the peers, and add the sockets that it opens to `made`.
 
-        It runs on another thread, because torch's retries heed neither Ctrl-C nor `timeout`.
+        `action` runs on another thread, because torch's retries ignore both Ctrl-C and `timeout`.
         """
         device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
 
@@ -82,7 +82,10 @@ class PeerWaiter:
 
 
 def watched(rank: int, what: str, action: Callable[[], T]) -> T:
-    """Call `action`, in which `rank` waits for `what`. A task's waits are reported by whoever waits for the task."""
+    """Call `action`, in which `rank` waits for `what`, under the watchdog.
+
+    A wait inside a `Task` is not watched, because the thread that waits for the task reports it.
+    """
     if is_in_task():
         return action()
     return watch(rank, f"{what}, {when}" if (when := _when.get()) else what, action)
@@ -93,17 +96,20 @@ _CLOSED = re.compile(r"Connection closed by peer|Socket (unexpectedly )?closed|l
 _SILENT = re.compile(r"Timed out waiting|pair closure|Connection timed out|No route to host")
 _UNREACHED = re.compile(r"[Tt]imed out|wait timeout|Connect timeout|No route to host|Connection refused")
 _RESUME = 'To continue from the last checkpoint, start the job again, under a Trainer with `ckpt_path="last"`.'
-# How long after one connection of a dying process the others may end.
+# After one connection of a dying process has ended, its other connections may take this long to end.
 _DYING_SECONDS = 1.0
 
 
 class PeerError(RuntimeError):
-    """A peer or the connection to it has failed. Not a TimeoutError, after which callers count on a whole state."""
+    """A peer, or the connection to it, has failed.
+
+    This is not a `TimeoutError`, because callers assume that their state is still consistent after a timeout.
+    """
 
 
 def explain_failure(error: Exception, rank: int, when: str, timeout: timedelta) -> str | None:
-    """What happened in a collective and what to do, or None if `error` is not about a peer."""
-    # A reset is reported to one system call alone. To the next, the connection only looks closed.
+    """Describe why a collective failed and what to do. Return None if `error` is not about a peer."""
+    # Only the first system call sees a reset. To later calls, the connection just looks closed.
     if _RESET.search(str(error)) or _CLOSED.search(str(error)):
         if not _other_connections_end():
             return (
@@ -119,7 +125,7 @@ def explain_failure(error: Exception, rank: int, when: str, timeout: timedelta) 
 
 
 def explain_no_connection(error: Exception, rank: int, what: str, timeout: timedelta) -> str | None:
-    """The same for ranks that are only just connecting."""
+    """Like `explain_failure`, for an error that occurs while the ranks are still connecting."""
     if _RESET.search(str(error)) or _CLOSED.search(str(error)):
         return f"A connection was reset or closed while rank {rank} waited for {what}. Check the other ranks' logs."
     if isinstance(error, TimeoutError) or _UNREACHED.search(str(error)):
@@ -131,7 +137,11 @@ def explain_no_connection(error: Exception, rank: int, what: str, timeout: timed
 
 
 def _other_connections_end() -> bool:
-    """A process that dies resets connections too. But it has several to each peer, and they all end."""
+    """Return whether at least two connections end within `_DYING_SECONDS`.
+
+    This tells a dead peer from a firewall's reset: a process has several connections to each peer, and all of them
+    end when it dies.
+    """
     deadline = time.monotonic() + _DYING_SECONDS
     while sockets.count_ended() < 2:
         if time.monotonic() > deadline:

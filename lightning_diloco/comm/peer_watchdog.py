@@ -1,7 +1,7 @@
 """Reports long waits for peers, and ends them on Ctrl-C.
 
-A thread that waits inside Gloo can do neither, and handing each wait to another thread would slow every sync.
-So a wait only registers itself, and one background thread looks at the waits that last.
+A thread that is blocked inside Gloo can do neither, and handing each wait to another thread would slow every sync.
+So a wait only registers itself, and one background thread checks the registered waits.
 """
 
 import logging
@@ -22,24 +22,24 @@ from lightning_diloco.tasks import LongWait, Task
 T = TypeVar("T")
 log = logging.getLogger("lightning_diloco")
 
-# After Ctrl-C a wait has this long to end by itself, so that healthy ranks stay connected for `on_exception`.
+# After Ctrl-C, a wait gets this long to end by itself, so that healthy ranks stay connected for `on_exception`.
 _DISCONNECT_AFTER_SECONDS = 1.0
 _EXIT_AFTER_SECONDS = 10.0
 _TICK_SECONDS = 0.25
-# The thread ends when there has been no wait for this long, and the next wait starts another.
+# The thread ends when there has been no wait for this long. The next wait starts a new thread.
 _IDLE_SECONDS = 2.0
-# Written to the thread's socket to end it. No signal has this number.
+# This byte is written to the thread's socket to end the thread. No signal has this number.
 _STOP = b"\0"
 
 
 def watch(rank: int, what: str, action: Callable[[], T]) -> T:
     """Call `action`, in which `rank` waits for `what`.
 
-    This is no context manager, because a pending Ctrl-C would skip its exit.
+    This is not a context manager, because a pending Ctrl-C would skip its exit.
     """
     wait = _Wait(rank, what)
     watchdog = _watchdog(os.getpid())
-    # After one Ctrl-C Lightning ignores the next, but its `on_exception` hooks may wait for a peer too.
+    # Lightning ignores a second Ctrl-C, but its `on_exception` hooks may wait for a peer and need interrupting too.
     if (
         wait.is_on_main_thread
         and isinstance(sys.exc_info()[1], KeyboardInterrupt)
@@ -54,12 +54,15 @@ def watch(rank: int, what: str, action: Callable[[], T]) -> T:
 
 
 def stop() -> None:
-    """End the background thread now, unless some rank's wait is still being watched."""
+    """End the background thread now, unless a wait is still being watched."""
     _watchdog(os.getpid()).stop()
 
 
 def _leave_to_watchdog(*_: object) -> None:
-    """The watchdog heeds a second Ctrl-C only once it has reported the wait, so a double press breaks no save."""
+    """Do nothing on SIGINT, and leave the signal to the watchdog.
+
+    The watchdog acts on a second Ctrl-C only after it has reported the wait, so a double press can't break a save.
+    """
 
 
 class _Wait(LongWait):
@@ -70,7 +73,7 @@ class _Wait(LongWait):
         self._interrupted_at: float | None = None
 
     def note_ctrl_c(self) -> None:
-        # A handler of the user's own may mean to go on. It runs when the wait ends.
+        # The user's own SIGINT handler may want training to go on. That handler runs when the wait ends.
         handler = signal.getsignal(signal.SIGINT)
         ends_training = handler is signal.default_int_handler or (handler is _leave_to_watchdog and self.was_reported)
         if self.is_on_main_thread and ends_training:
@@ -93,10 +96,10 @@ class _Watchdog:
         self._lock = threading.Lock()
         self._waits: set[_Wait] = set()
         self._last_wait_at = 0.0
-        # The thread, and the socket that wakes it. Python writes each signal's number there at once,
+        # The thread, and the socket that wakes it. Python writes each signal's number to that socket at once,
         # although it runs the signal's handler only between bytecodes.
         self._running: tuple[Task[None], socket.socket] | None = None
-        # The wake-up descriptor of an event loop, which must still learn of the signals that come during a wait.
+        # An event loop's wake-up descriptor. Signals that arrive during a wait are forwarded to it.
         self._replaced_wakeup = -1
 
     def watch(self, wait: _Wait, action: Callable[[], T]) -> T:
@@ -109,10 +112,10 @@ class _Watchdog:
             try:
                 return action()
             finally:
-                # A pending KeyboardInterrupt strikes at the next call. Let that be this one, and not the clean-up.
+                # A pending KeyboardInterrupt is raised at the next call. This call takes it, so the clean-up runs.
                 self._note_end()
         except KeyboardInterrupt:
-            # Otherwise an `on_exception` hook, and the exit itself, would wait for the same peer again.
+            # Disconnect, or an `on_exception` hook and the exit itself would wait for the same peer again.
             if wait.seconds > _DISCONNECT_AFTER_SECONDS:
                 sockets.disconnect_all()
             raise
@@ -125,7 +128,8 @@ class _Watchdog:
         with self._lock:
             if self._running is None or self._waits:
                 return
-            (task, wakeup), self._running = self._running, None
+            task, wakeup = self._running
+            self._running = None
             wakeup.send(_STOP)
         task.join()
 
@@ -133,7 +137,7 @@ class _Watchdog:
         self._last_wait_at = time.monotonic()
 
     def _register(self, wait: _Wait) -> int:
-        """Returns the descriptor to which signals are to be written."""
+        """Add `wait`, start the thread if needed, and return the descriptor that signals should be written to."""
         with self._lock:
             self._waits.add(wait)
             if self._running is None:
@@ -145,7 +149,7 @@ class _Watchdog:
 
     def _run(self, signals: socket.socket, wakeup: socket.socket) -> None:
         with signals, wakeup:
-            while not self._retires(wakeup):
+            while not self._should_exit(wakeup):
                 numbers = b""
                 with suppress(TimeoutError):
                     numbers = signals.recv(64).replace(_STOP, b"")
@@ -157,8 +161,8 @@ class _Watchdog:
                         wait.note_ctrl_c()
                     wait.check()
 
-    def _retires(self, wakeup: socket.socket) -> bool:
-        """Whether the thread that `wakeup` wakes has been stopped, or has been idle for long enough."""
+    def _should_exit(self, wakeup: socket.socket) -> bool:
+        """Return whether the thread of `wakeup` must end, because it was stopped or has been idle for long enough."""
         with self._lock:
             if self._running is None or self._running[1] is not wakeup:
                 return True
@@ -169,5 +173,5 @@ class _Watchdog:
 
 @cache
 def _watchdog(pid: int) -> _Watchdog:
-    """Each process has its own, because a fork copies no thread."""
+    """Return the watchdog of process `pid`. Each process needs its own, because a fork doesn't copy threads."""
     return _Watchdog()

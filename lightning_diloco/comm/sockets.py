@@ -1,6 +1,6 @@
-"""The TCP connections of the package's own process groups.
+"""Tracks the TCP connections of the package's own process groups.
 
-torch gives no handle on them, so they are found in Linux's /proc, as the sockets that appear while a group connects.
+torch does not expose them, so they are found in Linux's /proc: they are the sockets that appear while a group connects.
 """
 
 import os
@@ -14,7 +14,7 @@ from pathlib import Path
 
 # A connection is probed after this much silence. Some firewalls forget one after only 240 s.
 KEEP_ALIVE_SECONDS = 30
-# The most that Linux allows, so that an outage between two syncs ends no connection.
+# This is the most that Linux allows, so that an outage between two syncs doesn't end a connection.
 _UNANSWERED_PROBES = 127
 # How long a closing rank waits for a peer to acknowledge its last message.
 _DELIVERY_SECONDS = 5.0
@@ -25,13 +25,13 @@ _UNDELIVERED = struct.Struct("24xI116xI")
 # File descriptors by inode. The inode shows when a descriptor has been closed and reused.
 Sockets = dict[int, int]
 
-# The connections of all groups that are open. The dict is replaced and never changed, so that threads can share it.
+# The connections of all open groups. The dict is replaced, never changed in place, so that threads can share it.
 _to_peers: Sockets = {}
 
 
 @contextmanager
 def recording(found: Sockets) -> Iterator[None]:
-    """Add the connections that torch makes inside to `found`, and keep them alive through firewalls."""
+    """Add the connections that torch opens in this block to `found`, and turn on keep-alive against firewalls."""
     global _to_peers
     before = _all_sockets()
     yield
@@ -46,29 +46,31 @@ def recording(found: Sockets) -> Iterator[None]:
 
 
 def count_ended() -> int:
-    """How many of the connections to peers have been closed or reset."""
+    """Count the connections to peers that have been closed or reset."""
     return len(_to_peers) - sum(1 for _ in _duplicates(_to_peers))
 
 
 def disconnect_all() -> None:
-    """End all connections to peers. That fails every wait in Gloo, which nothing else can interrupt."""
+    """End all connections to peers. This makes every wait in Gloo fail, and nothing else can interrupt such a wait."""
     _shut_down(_to_peers)
 
 
 def close(sockets: Sockets) -> None:
-    """End these connections, once the peers have received what was sent. Gloo's own closing would drop that."""
+    """End these connections after the peers have received what was sent. Gloo's own close would drop that data."""
     global _to_peers
     _to_peers = {inode: descriptor for inode, descriptor in _to_peers.items() if inode not in sockets}
     deadline = time.monotonic() + _DELIVERY_SECONDS
-    while time.monotonic() < deadline and any(_has_undelivered_data(each) for _, each in _duplicates(sockets)):
+    while time.monotonic() < deadline and any(
+        _has_undelivered_data(connection) for _, connection in _duplicates(sockets)
+    ):
         time.sleep(0.005)
     _shut_down(sockets)
 
 
 def _belongs_to_torch(descriptor: int, connection: socket.socket) -> bool:
-    """Tell torch's sockets from those that another thread of the user's has opened at the same time.
+    """Return whether torch opened this socket, rather than a thread of the user's at the same time.
 
-    Python marks each of its sockets as not inheritable, and Gloo and NCCL don't. The rendezvous is known by its port.
+    Python marks its sockets as not inheritable, and Gloo and NCCL don't. A rendezvous socket is recognised by its port.
     """
     if os.get_inheritable(descriptor):
         return True
@@ -106,7 +108,7 @@ def _all_sockets() -> Sockets:
 
 
 def _duplicates(sockets: Sockets, *, only_established: bool = True) -> Iterator[tuple[int, socket.socket]]:
-    """Yield the inode and a temporary duplicate of each that is a TCP socket and still open."""
+    """Yield the inode and a temporary duplicate of each TCP socket in `sockets` that is still open."""
     for inode, descriptor in sockets.items():
         with suppress(OSError):
             if os.fstat(descriptor).st_ino != inode:

@@ -1,4 +1,4 @@
-"""Tensors and modules that may be sharded: DTensors, FSDP2 and DDP wrappers."""
+"""Helpers for tensors and modules that may be sharded or wrapped: DTensors, FSDP2 and DDP."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's part of `tensor`, outside autograd and sharing its memory."""
+    """Return this rank's part of `tensor`. The result is detached from autograd and shares the tensor's memory."""
     if not isinstance(tensor, DTensor):
         return tensor.detach()
     with torch.no_grad():
@@ -22,7 +22,7 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def local_reals(tensor: Tensor) -> Tensor:
-    """Like `local`, with a complex value as two real ones in a new last dimension."""
+    """Like `local`, but view each complex value as two real values in a new last dimension."""
     return torch.view_as_real(local(tensor)) if tensor.is_complex() else local(tensor)
 
 
@@ -31,7 +31,7 @@ def is_dtensor(tensor: object) -> bool:
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """All of `tensor`. Collective if it is sharded."""
+    """Return the full tensor. This is a collective if `tensor` is sharded."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
@@ -42,7 +42,7 @@ def describe_sharding(tensor: Tensor) -> str:
 
 
 def settle_gradient(parameter: Tensor) -> None:
-    """Lay the gradient out like its parameter. Sequence parallelism, for one, leaves partial sums."""
+    """Give the gradient its parameter's placements. Sequence parallelism, for example, leaves partial sums."""
     gradient = parameter.grad
     if isinstance(parameter, DTensor) and isinstance(gradient, DTensor) and gradient.placements != parameter.placements:
         parameter.grad = gradient.redistribute(placements=parameter.placements)
@@ -58,7 +58,10 @@ def as_bytes(tensor: Tensor) -> memoryview:
 
 @contextmanager
 def flat_views(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    """Writable 1-D views of local parts, in logical order. Strided ones (channels-last) go through a copy."""
+    """Yield a writable 1-D view of each tensor's local part, in logical order.
+
+    A part that is not contiguous, such as a channels-last weight, is copied, and is written back on exit.
+    """
     parts = [local(tensor) for tensor in tensors]
     views = [part.contiguous().view(-1) for part in parts]
     yield views
@@ -68,39 +71,38 @@ def flat_views(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
 
 
 def mesh_ranks(tensor: Tensor) -> dict[Any, tuple[int, ...]]:
-    """The ranks along each dimension of a DTensor's mesh."""
+    """Return the ranks along each dimension of a DTensor's mesh, or an empty dict for a plain tensor."""
     if not isinstance(tensor, DTensor):
         return {}
     mesh = tensor.device_mesh
-    return {
-        each: tuple(get_process_group_ranks(mesh.get_group(each))) for each in mesh.mesh_dim_names or range(mesh.ndim)
-    }
+    dimensions = mesh.mesh_dim_names or range(mesh.ndim)
+    return {dimension: tuple(get_process_group_ranks(mesh.get_group(dimension))) for dimension in dimensions}
 
 
 def process_groups_of(model: nn.Module) -> set[ProcessGroup]:
-    """The groups that the model's DTensors are sharded over, or that its modules hold in attributes."""
+    """Return the groups that the model's DTensors are sharded over, or that its modules hold in attributes."""
     held = [value for module in model.modules() for value in vars(module).values()]
     held += [tensor.device_mesh for tensor in (*model.parameters(), *model.buffers()) if isinstance(tensor, DTensor)]
-    of_meshes = {group for mesh in held if isinstance(mesh, DeviceMesh) for group in mesh.get_all_groups()}
-    return of_meshes | {group for group in held if isinstance(group, ProcessGroup)}
+    mesh_groups = {group for mesh in held if isinstance(mesh, DeviceMesh) for group in mesh.get_all_groups()}
+    return mesh_groups | {group for group in held if isinstance(group, ProcessGroup)}
 
 
 def sharded_dimensions(tensor: Tensor) -> set[str]:
     if not isinstance(tensor, DTensor):
         return set()
     names = tensor.device_mesh.mesh_dim_names or ()
-    return {name for name, how in zip(names, tensor.placements, strict=True) if not how.is_replicate()}
+    return {name for name, placement in zip(names, tensor.placements, strict=True) if not placement.is_replicate()}
 
 
 def same_bits(first: Tensor, second: Tensor) -> bool:
-    """Unlike `torch.equal`, true of a NaN and itself."""
+    """Return whether two tensors are bit-equal. Unlike in `torch.equal`, a NaN equals itself."""
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return False
     return torch.equal(*(tensor.contiguous().view(-1).view(torch.uint8) for tensor in (first, second)))
 
 
 def reshard(model: nn.Module) -> None:
-    """Drop FSDP2's gathered copies, which hide the shards and ignore writes to them."""
+    """Free FSDP2's gathered parameters. While they exist, they hide the shards and miss any write to the shards."""
     for module in fsdp_modules(model):
         module.reshard()
 
@@ -110,18 +112,18 @@ def fsdp_modules(model: nn.Module) -> list[Any]:
 
 
 def is_wrapper(module: nn.Module) -> bool:
-    """Whether it has settled on its process group when it was built."""
+    """Return whether `module` is a DDP or FSDP1 wrapper, whose process group was fixed when it was built."""
     return isinstance(module, nn.parallel.DistributedDataParallel | FullyShardedDataParallel)
 
 
 def ddp_ranks(model: nn.Module) -> set[int]:
-    """The ranks that a wrapper in `model` averages over."""
+    """Return the ranks over which the DDP or FSDP1 wrappers in `model` average gradients."""
     wrappers: list[Any] = [module for module in model.modules() if is_wrapper(module)]
     return {rank for wrapper in wrappers for rank in get_process_group_ranks(wrapper.process_group)}
 
 
 def gather_around(model: nn.Module, methods: Iterable[str]) -> None:
-    """If `model` itself is under FSDP2, let these methods see whole parameters, as its `forward` does."""
+    """Make these methods gather the parameters as `forward` does, if `model` itself is under FSDP2."""
     for name in methods:
         if isinstance(model, FSDPModule) and name not in vars(model):
             register_fsdp_forward_method(model, name)

@@ -1,4 +1,4 @@
-"""Which rank sits where."""
+"""Maps ranks to their positions: replica, pipeline stage, data rank and tensor rank."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ class Position(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Topology:
-    """Maps a rank to (replica, pipeline stage, data rank, tensor rank), replica outermost."""
+    """Maps a rank to (replica, pipeline stage, data rank, tensor rank). The replica is the outermost axis."""
 
     world_size: int
     ranks_per_replica: int = 1
@@ -49,7 +49,7 @@ class Topology:
 
     @property
     def data_size(self) -> int:
-        """Data ranks in one replica."""
+        """The number of data ranks in one replica."""
         return self.ranks_per_replica // (self.stages * self.tensor_size)
 
     def position(self, rank: int) -> Position:
@@ -67,12 +67,12 @@ class Topology:
         return [self.rank(Position(0, stage, 0, 0)) for stage in range(self.stages)]
 
     def data_shard(self, rank: int) -> tuple[int, int]:
-        """(index, count) of the data that `rank` reads. Ranks of one pipeline or tensor group read the same."""
+        """Return (index, count) of the data shard that `rank` reads. A pipeline or tensor group shares one shard."""
         position = self.position(rank)
         return position.replica * self.data_size + position.data, self.replicas * self.data_size
 
     def partition(self, axes: Collection[Axis], stages: Sequence[int] | None = None) -> list[tuple[int, ...]]:
-        """The sets of ranks that differ only along `axes`, among those of the given `stages` (default: all)."""
+        """Return the sets of ranks that differ only along `axes`. With `stages`, only those stages' ranks count."""
         sets: dict[tuple[int, ...], list[int]] = {}
         for rank in range(self.world_size):
             position = self.position(rank)

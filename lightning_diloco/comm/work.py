@@ -17,10 +17,10 @@ def _call(wait: Callable[[], Any]) -> Any:
 
 
 class Work:
-    """Joins operations, other handles included. Results are in place once it has completed.
+    """A handle for several operations, which may be other `Work` handles. Results are in place once it has completed.
 
-    It has no thread: callbacks run inside the call to `wait` or `is_completed` that sees the end.
-    `waiter` is given each operation's `wait` to call.
+    It has no thread of its own: callbacks run inside the call to `wait` or `is_completed` that finds it finished.
+    `waiter` receives each operation's `wait` method, and must call it.
     """
 
     def __init__(self, *operations: Operation, waiter: Callable[[Callable[[], Any]], Any] = _call) -> None:
@@ -30,7 +30,7 @@ class Work:
         self._error: Exception | None = None
 
     def add(self, operation: Operation, then: Callable[[], object] | None = None) -> None:
-        """Join `operation`. `then` runs after it has succeeded."""
+        """Add `operation` to this handle. `then` is called after the operation has succeeded."""
         self._pending.append((operation, then))
 
     def on_finish(self, callback: "Callable[[Work], object]") -> "Work":
@@ -40,18 +40,18 @@ class Work:
         return self
 
     def is_completed(self) -> bool:
-        """Whether `wait` would return, or raise, at once."""
+        """Return whether `wait` would return or raise at once."""
         self._advance(block=False)
         return not self._pending
 
     def wait(self) -> None:
-        """Block until the end, and raise the first failure."""
+        """Block until all operations have finished, and raise the first failure."""
         self._advance(block=True)
         if self._error is not None:
             raise self._error
 
     def exception(self) -> Exception | None:
-        """The first failure so far. Does not block."""
+        """Return the first failure so far, without blocking."""
         self._advance(block=False)
         return self._error
 
@@ -59,7 +59,7 @@ class Work:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
-        # Even a failed block waits, or the operations would write into tensors that the caller has moved on from.
+        # Wait even if the block has raised. Otherwise the operations would write into tensors that are used again.
         self._advance(block=True)
         if error is None:
             self.wait()
@@ -72,7 +72,7 @@ class Work:
                 if then is not None:
                     then()
             except Exception as error:
-                # The rest would each take a whole timeout to fail for the same reason.
+                # Drop the other operations: each would take a whole timeout to fail for the same reason.
                 self._error = error
                 self._pending.clear()
         while not self._pending and self._callbacks:

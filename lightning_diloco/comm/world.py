@@ -1,4 +1,4 @@
-"""The default process group."""
+"""Starts and describes the default process group."""
 
 import os
 import time
@@ -13,7 +13,7 @@ from lightning_diloco.comm.peer_waits import PeerWaiter
 
 
 def world() -> tuple[int, int]:
-    """This process's rank and the world size. A process outside any process group is a world of one."""
+    """Return this process's rank and the world size, or (0, 1) if there is no process group."""
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
 
@@ -31,7 +31,7 @@ def join_world(rank: int, size: int, timeout: timedelta, cuda_backend: str) -> N
 
     def join() -> None:
         store = _unused_store(rank, size, timeout) if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else None
-        # No `device_id`: it would open an NCCL communicator over the whole world at once.
+        # Passing a `device_id` would open an NCCL communicator over the whole world at once.
         dist.init_process_group(backend_for(cuda_backend), timeout=timeout, world_size=size, rank=rank, store=store)
 
     if not dist.is_initialized():
@@ -40,9 +40,11 @@ def join_world(rank: int, size: int, timeout: timedelta, cuda_backend: str) -> N
 
 
 def _unused_store(rank: int, size: int, timeout: timedelta) -> dist.Store:
-    """torchrun's store outlives a restart, so Gloo would find the addresses of the dead ranks in it.
+    """Return torchrun's store under a new prefix that all ranks share.
 
-    Nodes count their restarts apart. So rank 0 picks a prefix, and sends it in reply to a token that is new too.
+    The store outlives a restart, so without a new prefix Gloo would find the addresses of the dead ranks in it.
+    The restart count can't be the prefix, because each node keeps its own count.
+    Instead rank 0 picks a random prefix, and sends it in reply to a random token from each other rank.
     """
     store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=timeout))
     prefix = token = uuid.uuid4().hex
@@ -50,8 +52,9 @@ def _unused_store(rank: int, size: int, timeout: timedelta) -> dist.Store:
         store.set(f"diloco/token/{rank}", token)
         prefix = store.get(f"diloco/reply/{token}").decode()
         store.set(f"{prefix}/heard/{rank}", "yes")
-    others, deadline = range(1, 0 if rank else size), time.monotonic() + timeout.total_seconds()
-    while waiting := [other for other in others if not store.check([f"{prefix}/heard/{other}"])]:
+        return dist.PrefixStore(prefix, store)
+    deadline = time.monotonic() + timeout.total_seconds()
+    while waiting := [other for other in range(1, size) if not store.check([f"{prefix}/heard/{other}"])]:
         if time.monotonic() > deadline:
             raise TimeoutError(f"Ranks {waiting} did not start.")
         for other in waiting:
@@ -61,7 +64,7 @@ def _unused_store(rank: int, size: int, timeout: timedelta) -> dist.Store:
 
 
 def cuda_backend_in(process_group_backend: str | None) -> str:
-    """From a name such as "nccl", or a list by device such as "cpu:gloo,cuda:nccl"."""
+    """Return the CUDA backend in a name such as "nccl", or in a list by device such as "cpu:gloo,cuda:nccl"."""
     by_device = dist.BackendConfig(dist.Backend(process_group_backend or "nccl")).get_device_backend_map()
     if "cuda" not in by_device:
         raise ValueError(

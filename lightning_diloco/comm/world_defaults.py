@@ -1,4 +1,4 @@
-"""Where torch falls back on the default process group, which spans replicas."""
+"""Handles the places where torch would use the default process group, which spans all replicas."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,14 +18,15 @@ from lightning_diloco.patches import Patch
 
 
 def crosses_replicas(group: Any, groups: Groups) -> bool:
-    """None stands for the world, as everywhere in torch."""
+    """Return whether `group` has ranks outside this replica. As everywhere in torch, None means the world."""
     return not set(_ranks_of(group)) <= set(groups.replica.ranks)
 
 
 def group_in_replica(group: Any, groups: Groups, user: str) -> Any:
-    """The group that `user` should have in place of `group`: the replica's data ranks where DDP would take all.
+    """Return the group to use in place of `group`. `user` names the group's owner in the error message.
 
-    Also where those are all, because the default group has the backend that is meant for the slow link.
+    A group of all ranks becomes the replica's data ranks. That holds even if these are the same ranks, because the
+    default group has the backend that is meant for the slow link. Any other group must lie inside the replica.
     """
     if len(_ranks_of(group)) == groups.world.size:
         return groups.data.group
@@ -45,7 +46,7 @@ def _ranks_of(group: Any) -> list[int]:
 def hook_state_in_replica(state: Any, groups: Groups) -> Iterator[Any]:
     """Yield the state of a DDP comm hook, with the replica's group in place of the world.
 
-    By torch's convention, such a state is a process group or an object that has one.
+    By torch's convention, such a state is a process group or an object with a `process_group`.
     """
     if isinstance(state, PostLocalSGDState):
         raise ValueError(
@@ -55,24 +56,30 @@ def hook_state_in_replica(state: Any, groups: Groups) -> Iterator[Any]:
     if state is None or isinstance(state, dist.ProcessGroup):
         yield group_in_replica(state, groups, "`ddp_comm_state`")
     elif hasattr(state, "process_group"):
-        own = state.process_group
-        state.process_group = group_in_replica(own, groups, "`ddp_comm_state`")
+        original = state.process_group
+        state.process_group = group_in_replica(original, groups, "`ddp_comm_state`")
         try:
             yield state
         finally:
-            state.process_group = own
+            state.process_group = original
     else:
         yield state
 
 
 def start_rng_tracker(mesh: DeviceMesh) -> None:
-    """On a GPU, the first random operation on a DTensor would build it, and broadcast its state over the world."""
+    """Build DTensor's RNG tracker without communication.
+
+    Otherwise the first random operation on a DTensor on a GPU would build it, and broadcast its state over the world.
+    """
     if dtensor_random._rng_tracker is None and _has_generator(mesh):
         Patch.DTENSOR_RNG_TRACKER.set(dtensor_random, dtensor_random.OffsetBasedRNGTracker(mesh, run_state_sync=False))
 
 
 def share_rng_state(mesh: DeviceMesh, tensor_ranks: Context) -> None:
-    """In place of that broadcast. Only the tensor ranks need one state, because they draw for the same activations."""
+    """Give the tensor ranks the same RNG state, in place of the broadcast that `start_rng_tracker` avoids.
+
+    Only the tensor ranks need the same state, because they draw random numbers for the same activations.
+    """
     if _has_generator(mesh):
         device = torch.get_device_module(mesh.device_type)
         device.set_rng_state(tensor_ranks.broadcast_object(device.get_rng_state()))
@@ -83,7 +90,10 @@ def _has_generator(mesh: DeviceMesh) -> bool:
 
 
 def unbind_world(topology: Topology, outer_backend: str) -> None:
-    """Call before building groups. With a `device_id`, each would be split off a communicator over the world."""
+    """Remove the default group's `device_id`. Call this before building groups.
+
+    With a `device_id`, torch would split each new group off a communicator that spans the world.
+    """
     default: Any = dist.group.WORLD
     if default is None or default.bound_device_id is None:
         return
@@ -91,6 +101,6 @@ def unbind_world(topology: Topology, outer_backend: str) -> None:
     if topology.replicas > 1 and outer_backend == "gloo" and "nccl" in dist.get_backend():
         warn_on_first_rank(
             "The default process group was started with NCCL and a `device_id`, which has opened a communicator across "
-            'replicas. DiLoCo leaves it idle. To do without it, start that group with "gloo": under Fabric, use '
+            'replicas. DiLoCo does not use it. To avoid it, start that group with "gloo": under Fabric, use '
             '`strategy="diloco"`. Inside a replica NCCL is used either way.'
         )

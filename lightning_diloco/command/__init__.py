@@ -1,1 +1,1 @@
-"""The `lightning-diloco` command. Its interface is the command line: nothing here is for import."""
+"""The `lightning-diloco` command. Its only interface is the command line, so don't import from this package."""

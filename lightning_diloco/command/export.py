@@ -1,4 +1,4 @@
-"""Writes a run's global weights, and what else is asked for, as one file that opens without this package."""
+"""The `export` command: writes a run's global weights, and optionally more, to a file that needs no DiLoCo code."""
 
 import argparse
 from collections.abc import Mapping
@@ -30,8 +30,8 @@ _KEPT = ("pytorch-lightning_version", "hparams_name", "epoch", "global_step")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("path", help=ANY_RUN)
-    add("output", help="ends in .safetensors or .ckpt")
-    add("--strip-prefix", default="", metavar="PREFIX", help='keep only the keys that start so, such as "model."')
+    add("output", help="the file to write, ending in .safetensors or .ckpt")
+    add("--strip-prefix", default="", metavar="PREFIX", help='keep only keys with this prefix, such as "model."')
     content = parser.add_mutually_exclusive_group().add_argument
     content("--resumable", action="store_true", help="an ordinary .ckpt that DDP, one device or DiLoCo resumes from")
     content("--trained-only", action="store_true", help="leave out frozen parameters and buffers, as for an adapter")
@@ -55,8 +55,10 @@ def run(options: argparse.Namespace) -> int:
     weights = _without_prefix(weights, options.strip_prefix)
     if options.resumable:
         data = _as_resumable(checkpoint, save, source)
+    elif name.endswith(".ckpt"):
+        data = _as_ckpt(weights, checkpoint)
     else:
-        data = _as_ckpt(weights, checkpoint) if name.endswith(".ckpt") else _as_safetensors(weights)
+        data = _as_safetensors(weights)
     folder.write(name, data)
     print(f"Wrote {len(weights)} entries ({in_words(len(data))}) from {source} to {options.output}.")
     return 0
@@ -65,7 +67,7 @@ def run(options: argparse.Namespace) -> int:
 def _output(url: str, force: bool) -> tuple[Folder, str]:
     folder, name = split_url(url)
     if not name.endswith((".safetensors", ".ckpt")):
-        raise ValueError(f"The output's name must end in .safetensors or .ckpt, unlike {url}.")
+        raise ValueError(f"The output's name must end in .safetensors or .ckpt, but is {url}.")
     if name in folder.entries():
         if not force:
             raise FileExistsError(f"{url} exists. Choose another name, or pass --force to replace it.")
@@ -80,7 +82,7 @@ def _read_run(url: str, with_hyperparameters: bool) -> tuple[None, str, dict[str
 
 
 def _read(path: str) -> tuple[Candidate | None, str, dict[str, Any]]:
-    """The save, if `path` names one of this package's, the URL, and the .ckpt with its weights."""
+    """Return the save at `path` (None for an ordinary checkpoint), its URL, and its .ckpt with the weights."""
     newest = find(path)[0]
     if newest.name is None:
         raise ValueError(f"{path} holds no .ckpt to export.")
@@ -88,7 +90,7 @@ def _read(path: str) -> tuple[Candidate | None, str, dict[str, Any]]:
 
 
 def _open_parts(save: Candidate | None) -> tuple[RankFiles, Topology] | None:
-    """None for a checkpoint that lacks the ranks' state."""
+    """Open a save's rank files. Return None if the checkpoint doesn't hold the ranks' state."""
     if save is None:
         return None
     catalog = Catalog(save.folder)
@@ -101,7 +103,7 @@ def _open_parts(save: Candidate | None) -> tuple[RankFiles, Topology] | None:
 
 
 def _trained(weights: Mapping[str, Any], save: Candidate | None, url: str) -> Mapping[str, Any]:
-    """The parameters that have been trainable at some time, under all their names."""
+    """Select the parameters that have been trainable at some time, under all their names."""
     if (opened := _open_parts(save)) is None:
         raise ValueError(
             f"{url} doesn't record which parameters were trained. Export from a full DiLoCo checkpoint, or select "
@@ -115,12 +117,12 @@ def _trained(weights: Mapping[str, Any], save: Candidate | None, url: str) -> Ma
             f"The `state_dict` in {url} lacks the trained parameters {listed(missing)}, or renames them. "
             "Export without --trained-only."
         )
-    trained = {_memory(weights[matcher(name)]) for name in names}
-    return {key: value for key, value in weights.items() if _memory(value) in trained}
+    trained = {_identity(weights[matcher(name)]) for name in names}
+    return {key: value for key, value in weights.items() if _identity(value) in trained}
 
 
-def _memory(value: Any) -> object:
-    """The same for the names of a tied weight."""
+def _identity(value: Any) -> object:
+    """Return a key that is equal for all names of a tied weight."""
     is_dense = isinstance(value, Tensor) and value.layout == torch.strided and value.numel()
     return (value.data_ptr(), value.shape) if is_dense else id(value)
 
@@ -131,13 +133,14 @@ def _as_resumable(checkpoint: Mapping[str, Any], save: Candidate | None, url: st
             f"{url} has no loop counters for a Trainer to resume from: no Trainer saved it. Export without --resumable."
         )
     if opened := _open_parts(save):
-        outer = opened[0].values(0)["outer"]
+        parts, topology = opened
+        outer = parts.values(0)["outer"]
         if lag := outer["steps"] - min(outer["synced_at"]):
             print(
                 f"This save's last sync was {lag} of its {outer['steps']} steps ago. The counters and schedulers "
                 "include those steps, and the global weights don't. A save at the end of `fit` has no such gap."
             )
-        return pickles.dumps(as_ordinary(checkpoint, *opened, url))
+        return pickles.dumps(as_ordinary(checkpoint, parts, topology, url))
     if "optimizer_states" not in checkpoint:
         raise ValueError(f"{url} holds no optimizer state. Name a full checkpoint, or export without --resumable.")
     return pickles.dumps(checkpoint)
@@ -161,6 +164,6 @@ def _as_ckpt(weights: Mapping[str, Any], checkpoint: Mapping[str, Any]) -> Chunk
 def _as_safetensors(weights: Mapping[str, Any]) -> Chunk:
     if others := [key for key, v in weights.items() if not isinstance(v, Tensor) or v.layout != torch.strided]:
         raise ValueError(f"safetensors holds only dense tensors, and so not {', '.join(others)}. Export to a .ckpt.")
-    # The format knows no ties. Each name gets a copy, so that a strict `load_state_dict` finds them all.
+    # safetensors can't store ties. Each name gets a copy, so that a strict `load_state_dict` finds every name.
     copies = {key: value.clone(memory_format=torch.contiguous_format) for key, value in weights.items()}
     return safetensors.torch.save(copies, metadata={"format": "pt"})

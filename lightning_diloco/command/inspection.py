@@ -1,4 +1,4 @@
-"""What a checkpoint, a folder of them or a run in a store holds, and whether it is whole."""
+"""The `inspect` command: describes and verifies a checkpoint, a folder of checkpoints, or a run in a store."""
 
 import argparse
 import json
@@ -24,8 +24,8 @@ from lightning_diloco.store.reading import describe_run, describe_sites, is_run
 
 SUMMARY = "Describe and verify a checkpoint or a live run. Exits with 1 on damage."
 ANY_RUN = "a .ckpt, a folder of checkpoints, or the URL of a run under StoreExchange"
-# A folder with more is no run's root, and is not searched.
-_MOST_FOLDERS = 20
+# A folder with more subfolders than this is not searched for runs.
+_MAX_FOLDERS = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -60,7 +60,8 @@ def _watch(path: str, seconds: float, as_json: bool) -> int:
         raise ValueError(f"--watch follows a run under StoreExchange, and {path} holds none.")
     clear = "\x1b[H\x1b[J" if sys.stdout.isatty() else "\n"
     while True:
-        due, facts = time.monotonic() + seconds, _describe_run(url, verify=False)
+        due = time.monotonic() + seconds
+        facts = _describe_run(url, verify=False)
         print(json.dumps(facts) if as_json else clear + render(facts), flush=True)
         if facts["ended"]:
             return 0
@@ -68,27 +69,30 @@ def _watch(path: str, seconds: float, as_json: bool) -> int:
 
 
 def find_run(path: str) -> str | None:
-    """The run at `path`, or the only one in a folder that has no checkpoints of its own."""
+    """Return the URL of the run at `path`, or of the only run in its subfolders, or None.
+
+    The subfolders are searched only if `path` has no checkpoints of its own.
+    """
     if is_run(path):
         return path
-    whole = Folder(path)
-    folders = [name for name, entry in whole.entries().items() if entry["type"] == "directory"]
-    if len(folders) > _MOST_FOLDERS or any(name.endswith(".ckpt") for name in whole.entries()):
+    folder = Folder(path)
+    folders = [name for name, entry in folder.entries().items() if entry["type"] == "directory"]
+    if len(folders) > _MAX_FOLDERS or any(name.endswith(".ckpt") for name in folder.entries()):
         return None
-    runs = [whole.url(name) for name in sorted(folders) if is_run(whole.url(name))]
+    runs = [folder.url(name) for name in sorted(folders) if is_run(folder.url(name))]
     if len(runs) > 1:
         raise ValueError(f"{path} holds several runs. Name one of them: {', '.join(runs)}.")
     return runs[0] if runs else None
 
 
 def find(path: str) -> list[search.Candidate]:
-    """The checkpoint at `path`, or those in the folder, newest first."""
-    whole = Folder(path)
-    if not (entries := whole.entries()):
-        folder, name = split_url(whole.url())
+    """List the checkpoint at `path`, or the checkpoints in that folder, newest first."""
+    location = Folder(path)
+    if not (entries := location.entries()):
+        folder, name = split_url(location.url())
         folder.read(name, 0, 1)  # raises with the reason
         return search.starting_at(folder, name)[:1]
-    if found := search.newest_first([whole]):
+    if found := search.newest_first([location]):
         return found
     inside = ", ".join(sorted(entries)[:10])
     raise FileNotFoundError(f"{path} holds no checkpoint and no run, only: {inside}. Name a .ckpt or its folder.")
@@ -97,7 +101,7 @@ def find(path: str) -> list[search.Candidate]:
 def weights_in(checkpoint: Mapping[str, Any], url: str) -> Mapping[str, Any]:
     weights = checkpoint.get("state_dict")
     if not isinstance(weights, Mapping) or not all(isinstance(key, str) for key in weights):
-        raise ValueError(f"{url} is no Lightning checkpoint: its `state_dict` is no dict of names.")
+        raise ValueError(f"{url} is no Lightning checkpoint: its `state_dict` does not map names to values.")
     return weights
 
 
@@ -107,7 +111,7 @@ def describe(path: str) -> dict[str, Any]:
     saves: list[dict[str, Any]] = []
     while not saves:
         described = [(candidate.side, _describe_checkpoint(candidate)) for candidate in find(path)]
-        # A save that a live run has cleared away meanwhile is not damaged.
+        # A live run may have removed a save while it was being read. Such a save is not damaged.
         current = {candidate.side for candidate in find(path)}
         saves = [save for side, save in described if side in current or not save["problems"]]
     problems = [problem for save in saves for problem in save["problems"]]
@@ -115,9 +119,15 @@ def describe(path: str) -> dict[str, Any]:
 
 
 def _describe_run(url: str, verify: bool) -> dict[str, Any]:
-    sites, facts = describe_sites(url), describe_run(url, verify=verify)
+    sites = describe_sites(url)
+    facts = describe_run(url, verify=verify)
     replicas = [sites.get(number, {"alive": False}) | replica for number, replica in enumerate(facts["replicas"])]
-    state = "ended" if facts["ended"] else "running" if any(site["alive"] for site in replicas) else "stopped"
+    if facts["ended"]:
+        state = "ended"
+    elif any(site["alive"] for site in replicas):
+        state = "running"
+    else:
+        state = "stopped"
     return {"kind": "run", "url": url, "state": state, "verified": verify} | facts | {"replicas": replicas}
 
 
@@ -178,9 +188,10 @@ def _render(facts: Mapping[str, Any]) -> str:
         parameters = f", {facts['parameters']:,} parameters" if facts.get("parameters") else ""
         rows["size"] = in_words(facts["bytes"]) + parameters
     for number, replica in enumerate(facts.get("replicas", ())):
+        absence = ", absent from the last sync" if replica["in_last_sync"] is False else ""
         rows[f"replica {number}"] = (
             f"{replica['share']:.0%} of the samples, {replica['recent_share']:.0%} since step "
-            f"{facts['recent_since_step']}{', absent from the last sync' * (replica['in_last_sync'] is False)}"
+            f"{facts['recent_since_step']}{absence}"
             f"\n{'':<14}{_site(replica)}"
         )
     sound = "all checksums match" if "format_version" in facts else "it loads; this format has no checksums"
@@ -190,7 +201,8 @@ def _render(facts: Mapping[str, Any]) -> str:
 
 
 def _progress(facts: Mapping[str, Any]) -> dict[str, str]:
-    step, limit = facts["step"], facts["max_steps"]
+    step = facts["step"]
+    limit = facts["max_steps"]
     living = [replica for replica in facts["replicas"] if replica["alive"]]
     state = {
         "ended": f"ended by replica {facts['ended_by']}: {facts['reason']}",
@@ -204,7 +216,7 @@ def _progress(facts: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _site(site: Mapping[str, Any]) -> str:
-    words = {
+    templates = {
         "steps_per_second": "{:.3g} steps/s",
         "loss": "loss {:.4g}",
         "pseudo_gradient_norm": "pseudo-gradient norm {:.3g}",
@@ -212,5 +224,12 @@ def _site(site: Mapping[str, Any]) -> str:
         "download_seconds": "download {:.1f} s",
         "waiting_seconds": "waiting {:.1f} s",
     }
-    state = "alive" if site["alive"] else "never started" if "left" not in site else "left" if site["left"] else "DEAD"
-    return ", ".join([state, *(text.format(site[name]) for name, text in words.items() if site.get(name) is not None)])
+    if site["alive"]:
+        state = "alive"
+    elif "left" not in site:
+        state = "never started"
+    else:
+        state = "left" if site["left"] else "DEAD"
+    return ", ".join(
+        [state, *(template.format(site[name]) for name, template in templates.items() if site.get(name) is not None)]
+    )

@@ -1,4 +1,4 @@
-"""Tools around a DiLoCo run. Paths may be local or s3:// URLs, which use the usual AWS variables."""
+"""Inspect, export or plan a DiLoCo run. Paths may be local or s3:// URLs, which use the usual AWS variables."""
 
 import argparse
 import sys

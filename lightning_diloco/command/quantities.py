@@ -6,8 +6,9 @@ import re
 from contextlib import suppress
 
 _MAGNITUDES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
-# Beyond these, the floats of a prediction would overflow.
-_MAX_PARAMETERS, _MAX_NUMBER = 10**15, 1e9
+# Above these limits, the floats in a prediction would overflow.
+_MAX_PARAMETERS = 10**15
+_MAX_NUMBER = 1e9
 
 
 def positive(text: str) -> float:

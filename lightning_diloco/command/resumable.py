@@ -18,23 +18,27 @@ NamedState = dict[str, dict[str, Any]]
 
 
 def as_ordinary(checkpoint: Mapping[str, Any], parts: RankFiles, topology: Topology, url: str) -> dict[str, Any]:
-    """`checkpoint` is the save's .ckpt, with its `state_dict`. Its loop counters are changed in place."""
+    """Return an ordinary checkpoint for a save.
+
+    `checkpoint` is the save's .ckpt, including its `state_dict`. Its loop counters are changed in place.
+    """
     first = parts.values(0)
     ordinary = {key: value for key, value in checkpoint.items() if key != KEY}
     ordinary["optimizer_states"] = [
         _optimizer_state(saved, _first_sound_state(parts, topology, index), topology, url)
         for index, saved in enumerate(first["optimizers"])
     ]
-    # Its state lists the files of the run that is being left.
+    # Drop the state of `DiLoCoCheckpoint`, because it lists the files of the old run.
     ordinary["callbacks"] = {key: state for key, state in checkpoint["callbacks"].items() if ", rounds=" not in key}
     ordinary["epoch"] = _settle_counters(ordinary["loops"]["fit_loop"], first["progress"])
     return ordinary
 
 
 def _first_sound_state(parts: RankFiles, topology: Topology, index: int) -> NamedState:
-    """One replica's, because a mean of several is no valid state for every optimizer.
+    """Return the optimizer state of the first replica whose state is finite and not empty.
 
-    A replica that has diverged holds NaNs until the next sync, and then nothing.
+    The replicas' states aren't averaged, because a mean is not a valid state for every optimizer.
+    A replica that has diverged holds NaNs until the next sync, and an empty state after it.
     """
     for replica in range(topology.replicas):
         state = _state_of(parts, topology, index, replica)
@@ -53,13 +57,14 @@ def _state_of(parts: RankFiles, topology: Topology, index: int, replica: int) ->
     for kind in (kind for kind in parts.kinds() if kind.startswith(prefix)):
         for name, entry in state.items():
             if piece := parts.describe(kind, replica, name):
-                entry[kind.removeprefix(prefix)] = whole = torch.empty(piece.shape, dtype=getattr(torch, piece.dtype))
+                whole = torch.empty(piece.shape, dtype=getattr(torch, piece.dtype))
+                entry[kind.removeprefix(prefix)] = whole
                 parts.read(kind, replica, name, Shard.whole(piece.shape), 0, whole.view(-1))
     return state
 
 
 def _optimizer_state(saved: Mapping[str, Any], state: NamedState, topology: Topology, url: str) -> dict[str, Any]:
-    """The `state_dict` of the optimizer that `configure_optimizers` builds over the unsplit model."""
+    """Return the `state_dict` for the optimizer that `configure_optimizers` builds over the unsplit model."""
     if sharded := {key for entry in state.values() for key, value in entry.items() if is_dtensor(value)}:
         raise ValueError(
             f"The optimizer in {url} has sharded state that is not element-wise ({', '.join(sorted(sharded))}), which "
@@ -74,25 +79,27 @@ def _optimizer_state(saved: Mapping[str, Any], state: NamedState, topology: Topo
     names = [name for group in order for name in group]
     positions = iter(range(len(names)))
     groups = [
-        # Under a pipeline "param_names" are those of one stage. An optimizer that loads none keeps its own.
+        # Drop "param_names": under a pipeline they cover only one stage. The optimizer then keeps its own names.
         {key: value for key, value in group.items() if key != "param_names"}
-        | {"params": [next(positions) for _ in its]}
-        for group, its in zip(saved["extras"]["param_groups"], order, strict=True)
+        | {"params": [next(positions) for _ in group_names]}
+        for group, group_names in zip(saved["extras"]["param_groups"], order, strict=True)
     ]
     by_position = {position: state[name] for position, name in enumerate(names) if name in state}
     return saved["extras"] | {"state": by_position, "param_groups": groups}
 
 
 def _settle_counters(loop: dict[str, Any], progress: Mapping[str, Any]) -> int:
-    """Count the batch in which the save was made as done, and its epoch too if it was the last. Returns the epoch.
+    """Mark the batch of the save as done, and its epoch too if that was the last batch. Return the epoch number.
 
-    Lightning would go on in that epoch where fewer devices make it longer, and step the epoch's schedulers again.
+    Otherwise, if fewer devices make the epoch longer, Lightning would continue it and step its schedulers again.
     """
-    batches, epochs = loop["epoch_loop.batch_progress"], loop["epoch_progress"]
+    batches = loop["epoch_loop.batch_progress"]
+    epochs = loop["epoch_progress"]
     total, this_epoch = progress.get("batches", (batches["total"]["processed"], batches["current"]["processed"]))
-    started, has_ended = epochs["current"]["started"], epochs["current"]["processed"] == epochs["current"]["started"]
+    started = epochs["current"]["started"]
+    has_ended = epochs["current"]["processed"] == epochs["current"]["started"]
     was_last = batches["is_last_batch"] and this_epoch == batches["current"]["ready"]
-    # `max_steps` runs the hooks of an epoch's end although batches are left.
+    # Reaching `max_steps` runs the end-of-epoch hooks even if the epoch has batches left.
     is_under_way = started > 0 and not was_last and (this_epoch > 0 or not has_ended)
     batches["total"] = dict.fromkeys(batches["total"], total)
     batches["current"] = dict.fromkeys(batches["current"], this_epoch if is_under_way else 0)
@@ -101,7 +108,7 @@ def _settle_counters(loop: dict[str, Any], progress: Mapping[str, Any]) -> int:
         done = tracker["started"] - is_under_way
         tracker.update(ready=tracker["started"], processed=done, completed=done)
 
-    # The loggers' step. Lightning raises it only after a batch's hooks and its validation.
+    # Update the loggers' step. Lightning increments it only after a batch's hooks and its validation.
     steps = loop["epoch_loop.automatic_optimization.optim_progress"]["optimizer"]["step"]["total"]["completed"]
     logged = loop["epoch_loop.state_dict"]
     logged["_batches_that_stepped"] = steps or logged["_batches_that_stepped"] + (progress["phase"] != "done")

@@ -12,7 +12,7 @@ from lightning_diloco.replica.placement import persistent_buffers
 
 
 def describe_model(model: nn.Module) -> dict[str, str]:
-    """Also refuses tensors that can't be copied between ranks."""
+    """Describe each parameter and persistent buffer. Raise for tensors that can't be copied between ranks."""
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if nn.parameter.is_lazy(tensor):
             raise ValueError(
@@ -37,19 +37,21 @@ def describe_model(model: nn.Module) -> dict[str, str]:
 
 
 def differences(first: Mapping[str, Any], second: Mapping[str, Any], labels: Sequence[str], most: int = 5) -> str:
-    """The first few entries that differ, in words. Empty if there are none."""
+    """Describe the first few entries that differ, or return an empty string if none do."""
     keys = [key for key in {**first, **second} if first.get(key, "missing") != second.get(key, "missing")]
     lines = [
         f"{key} is {first.get(key, 'missing')} {labels[0]} but {second.get(key, 'missing')} {labels[1]}"
         for key in keys[:most]
     ]
-    return "; ".join(lines + [f"and {len(keys) - most} more"] * (len(keys) > most))
+    if len(keys) > most:
+        lines.append(f"and {len(keys) - most} more")
+    return "; ".join(lines)
 
 
 def require_same(what: str, description: Mapping[str, Any], world: Context, kind: int = 0) -> None:
     """Raise on every rank unless all ranks of one `kind` (a pipeline stage) give the same description."""
-    firsts: dict[int, tuple[int, Mapping[str, Any]]] = {}
-    for rank, (its_kind, theirs) in enumerate(world.gather_objects((kind, description))):
-        first_rank, first = firsts.setdefault(its_kind, (rank, theirs))
-        if report := differences(first, theirs, (f"on rank {first_rank}", f"on rank {rank}")):
+    first_by_kind: dict[int, tuple[int, Mapping[str, Any]]] = {}
+    for rank, (rank_kind, rank_description) in enumerate(world.gather_objects((kind, description))):
+        first_rank, first = first_by_kind.setdefault(rank_kind, (rank, rank_description))
+        if report := differences(first, rank_description, (f"on rank {first_rank}", f"on rank {rank}")):
             raise ValueError(f"The ranks' {what} differ: {report}. Start every rank with the same code and options.")

@@ -1,4 +1,4 @@
-"""What a replica needs of torch's DistributedDataParallel beyond averaging."""
+"""Helpers around torch's DistributedDataParallel: checks its options, and covers parameters that it would miss."""
 
 from collections.abc import Iterable, Sequence
 from inspect import signature
@@ -11,15 +11,20 @@ from lightning_diloco.patches import Patch
 
 
 def unknown_options(given: Iterable[str], ddp_strategy: type) -> set[str]:
-    """A replica of one rank builds no wrapper, which is what would otherwise notice a typo."""
-    return set(given).difference(*(signature(taker).parameters for taker in (ddp_strategy, DistributedDataParallel)))
+    """Return the given options that neither `ddp_strategy` nor DDP accepts.
+
+    A replica of one rank builds no DDP wrapper, so nothing else would notice a typo.
+    """
+    return set(given).difference(*(signature(cls).parameters for cls in (ddp_strategy, DistributedDataParallel)))
 
 
 class DdpCoverage:
-    """Which parameters a wrapper averages: only ever those that were trainable when it was built."""
+    """Tracks which parameters a DDP wrapper averages: only those that were trainable when it was built."""
 
     def __init__(self, wrapper: DistributedDataParallel, parameters: Sequence[Tensor], data: Context) -> None:
-        self._wrapper, self._parameters, self._data = wrapper, parameters, data
+        self._wrapper = wrapper
+        self._parameters = parameters
+        self._data = data
         self._covered = [parameter.requires_grad for parameter in parameters]
         if data.size > 2 and not wrapper.find_unused_parameters and not wrapper.static_graph:
             self._settle_buckets()
@@ -29,23 +34,25 @@ class DdpCoverage:
         return self._covered != [parameter.requires_grad for parameter in self._parameters]
 
     def average_uncovered(self) -> None:
-        """For those that the training step itself has unfrozen."""
+        """Average the gradients that DDP misses because the training step itself has unfrozen their parameters."""
         uncovered = (p for p, is_covered in zip(self._parameters, self._covered, strict=True) if not is_covered)
         if unfrozen := [parameter for parameter in uncovered if parameter.requires_grad]:
             self._data.all_reduce_gradients(nn.ParameterList(unfrozen)).wait()
 
     def release(self) -> None:
-        """Call before another wrapper takes the parameters over."""
+        """Remove the wrapper's hooks. Call this before another wrapper takes over the parameters."""
         self._wrapper._remove_autograd_hooks()
 
     def _settle_buckets(self) -> None:
-        """DDP regroups its buckets after its first backward pass, so a dummy one goes first.
+        """Run a dummy backward pass, because DDP regroups its buckets after the first one.
 
-        From three ranks on, the grouping decides how sums are rounded. A resumed run's first step would differ.
+        With three or more ranks, the grouping decides how sums are rounded.
+        Without this pass, the first step of a resumed run would differ from that step in an unbroken run.
         """
-        model, trainable = self._wrapper.module, [p for p in self._parameters if p.requires_grad]
+        model = self._wrapper.module
+        trainable = [p for p in self._parameters if p.requires_grad]
         gradients = [parameter.grad for parameter in trainable]
-        # DDP expects sparse gradients of these.
+        # DDP expects these parameters to have sparse gradients.
         sparse = {m.weight for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse}
 
         def touch(parameter: Tensor) -> Tensor:

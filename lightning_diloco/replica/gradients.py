@@ -14,7 +14,10 @@ GradientShard = tuple[Tensor, int]
 
 
 def with_gradients(parameters: Sequence[Tensor], context: Context) -> list[Tensor]:
-    """The parameters that have a gradient on any rank. They get a dense one here, of zeros if there was none."""
+    """Return the parameters that have a gradient on any rank.
+
+    On this rank each of them gets a dense gradient, which is all zeros if there was none.
+    """
     users = torch.tensor([parameter.grad is not None for parameter in parameters], dtype=torch.int32, device="cpu")
     context.all_reduce(users).wait()
     used = [parameter for parameter, count in zip(parameters, users.tolist(), strict=True) if count]
@@ -31,9 +34,9 @@ def local_gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
 
 
 def average_gradients(local_parameters: Sequence[LocalParameter], over_data: bool) -> None:
-    """Give the ranks that hold the same part of a parameter the same gradient. Doing it twice changes nothing.
+    """Give the ranks that hold the same part of a parameter the same gradient. A second call changes nothing.
 
-    Tensor ranks take part although they should agree already: dropout or a kernel's rounding would let them drift.
+    Tensor ranks should agree already. They take part because dropout or a kernel's rounding could make them drift.
     """
     for item in local_parameters:
         settle_gradient(item.parameter)
@@ -46,7 +49,7 @@ def average_gradients(local_parameters: Sequence[LocalParameter], over_data: boo
 
 
 def spread_overflow(parameters: Sequence[Tensor], context: Context) -> None:
-    """Make a gradient that overflowed on one rank do so on all, so that their GradScalers skip the same steps."""
+    """Make a gradient infinite on all ranks if it overflowed on any, so that their GradScalers skip the same steps."""
     used = with_gradients(parameters, context)
     if gradients := [gradient for gradient in local_gradients(used) if gradient.numel()]:
         overflows = torch.stack([~gradient.isfinite().all() for gradient in gradients]).int()
@@ -56,7 +59,7 @@ def spread_overflow(parameters: Sequence[Tensor], context: Context) -> None:
 
 
 def clip_by_norm(parts: Sequence[GradientShard], limit: float, replica: Context, device: torch.device) -> None:
-    """Scale the gradients so that the norm over the replica's whole model, each value once, is at most `limit`."""
+    """Scale the gradients so that their norm over the whole model is at most `limit`. Each value counts once."""
     squares = [torch.zeros((), dtype=torch.float64, device=device)]
     for part, copies in parts:
         values = part.coalesce().values() if part.is_sparse else part

@@ -1,4 +1,4 @@
-"""How a job's ranks form replicas, and which combinations can't work."""
+"""Describes how a job's ranks form replicas, and refuses combinations that can't work."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -10,7 +10,8 @@ from lightning_diloco.replica.pipeline.runner import Pipeline
 from lightning_diloco.replica.zero1 import ZeRO1
 
 SHARDED = "a pipeline, tensor parallelism or FSDP2"
-# In 2.8, for one, FSDP2 gives wrong gradients over Gloo, and stages can't pass integers. The tests pass on this.
+# The oldest torch that the sharding tests pass on.
+# In 2.8, for example, FSDP2 gives wrong gradients over Gloo, and pipeline stages can't pass integers.
 _TORCH_FOR_SHARDING = "2.13"
 
 
@@ -20,7 +21,7 @@ class Layout:
     zero1: ZeRO1 | None = None
     tensor_parallel_size: int = 1
     pipeline: Pipeline | None = None
-    # (number, count), if the job is one replica among separate jobs.
+    # The site's number and the count of sites, if each replica is a separate job.
     site: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
@@ -42,9 +43,15 @@ class Layout:
         return self.stages * self.tensor_parallel_size
 
     def topology(self, nodes: int, ranks_per_node: int) -> Topology:
-        world_size, size = nodes * ranks_per_node, self.ranks_per_replica
+        world_size = nodes * ranks_per_node
+        size = self.ranks_per_replica
         if size == "auto":
-            size = world_size if self.site else ranks_per_node if nodes > 1 else self.model_parallel_size
+            if self.site:
+                size = world_size
+            elif nodes > 1:
+                size = ranks_per_node
+            else:
+                size = self.model_parallel_size
         topology = Topology(
             world_size=world_size, ranks_per_replica=size, stages=self.stages, tensor_size=self.tensor_parallel_size
         )
@@ -56,21 +63,28 @@ class Layout:
         return topology
 
     def replica_of(self, rank: int, topology: Topology) -> tuple[int, int]:
-        """(number, count), over all jobs."""
+        """Return the number of the rank's replica and the count of replicas, over all jobs."""
         return self.site or (topology.position(rank).replica, topology.replicas)
 
     def training_shard(self, rank: int, topology: Topology) -> tuple[int, int]:
-        """(index, count). By site first, so that the shards are disjoint however many data ranks each site has."""
-        (index, count), (site, sites) = topology.data_shard(rank), self.site or (0, 1)
+        """Return (index, count) of the training data that `rank` reads.
+
+        The data is split by site first, so that the shards are disjoint however many data ranks each site has.
+        """
+        index, count = topology.data_shard(rank)
+        site, sites = self.site or (0, 1)
         return site + index * sites, count * sites
 
     def own_folder(self, dirpath: str) -> str:
-        """Sites are started with one script, and must not write each other's checkpoints."""
-        own = self.site and f"replica-{self.site[0]}"
-        return dirpath if not own or dirpath.endswith(own) else f"{dirpath.rstrip('/')}/{own}"
+        """Return this site's subfolder of `dirpath`, or `dirpath` itself if the job is not a site.
+
+        All sites run the same script, and must not overwrite each other's checkpoints.
+        """
+        subfolder = self.site and f"replica-{self.site[0]}"
+        return dirpath if not subfolder or dirpath.endswith(subfolder) else f"{dirpath.rstrip('/')}/{subfolder}"
 
     def summary(self) -> dict[str, Any]:
-        """What all ranks must agree on before they build their groups."""
+        """Return the options that all ranks must agree on before they build their groups."""
         return {name: repr(value) for name, value in vars(self).items() if name != "site"}
 
     def check_model(self, uses_fsdp: bool) -> None:

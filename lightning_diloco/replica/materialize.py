@@ -19,8 +19,8 @@ def materialize(
 ) -> None:
     """Allocate the meta tensors and call `reset_parameters`. Unlike `to_empty`, this keeps real tensors and ties.
 
-    In a sharded model each module draws from a seed of its own, and each `shard` of a DTensor too. Ranks that were
-    seeded alike would otherwise start different stages and shards with equal values.
+    In a sharded model, each module gets its own seed, and so does each `shard` of a DTensor.
+    Otherwise ranks with the same seed would start different stages and shards with equal values.
     """
     fresh = {attribute: name for name, attribute in tensor_attributes(model).items() if attribute.value.is_meta}
     if not fresh:
@@ -29,19 +29,17 @@ def materialize(
     model._apply(lambda tensor: _unset_like(tensor, device) if tensor.is_meta else tensor)
     seed = None if shard is None else int(torch.randint(2**31, (), device="cpu"))
     devices = [] if device.type == "cpu" else [device]
-    present = {module: set(tensor_attributes(module).values()) for module in _children_first(model, set())}
+    attributes_by_module = {module: set(tensor_attributes(module).values()) for module in _children_first(model, set())}
     covered: set[TensorAttribute] = set()
     with whole_model(), torch.random.fork_rng(devices, enabled=seed is not None), torch.no_grad():
-        for index, (module, attributes) in enumerate(present.items()):
-            reset, its_fresh = _reset_method(module), attributes & fresh.keys()
-            if (
-                reset
-                and its_fresh
-                and (its_fresh == attributes or any(attribute.owner is module for attribute in its_fresh))
-            ):
+        for index, (module, attributes) in enumerate(attributes_by_module.items()):
+            reset = _reset_method(module)
+            fresh_in_module = attributes & fresh.keys()
+            owns_fresh = any(attribute.owner is module for attribute in fresh_in_module)
+            if reset and fresh_in_module and (fresh_in_module == attributes or owns_fresh):
                 if seed is not None and shard is not None:
-                    is_cut = any(is_dtensor(attribute.value) for attribute in attributes)
-                    torch.manual_seed(seed + index + len(present) * shard * is_cut)
+                    is_sharded = any(is_dtensor(attribute.value) for attribute in attributes)
+                    torch.manual_seed(seed + index + len(attributes_by_module) * shard * is_sharded)
                 reset()
                 covered |= attributes
     for first, *others in tied:
@@ -51,14 +49,14 @@ def materialize(
 
 
 def _unset_like(tensor: Tensor, device: torch.device) -> Tensor:
-    # NaN, so that a tensor which nobody initialises can't pass for a trained one.
+    # Fill with NaN, so that a tensor which is never initialised can't be mistaken for a trained one.
     made = torch.empty_like(tensor, device=device)
     local(made).fill_(torch.nan if made.is_floating_point() else 0)
     return made
 
 
 def _children_first(module: nn.Module, seen: set[nn.Module]) -> Iterator[nn.Module]:
-    """The order in which constructors finish, so that a parent's initialisation overrides its children's."""
+    """Yield modules in the order in which constructors finish, so a parent's initialisation overrides a child's."""
     if module not in seen:
         seen.add(module)
         for child in module.children():
@@ -67,14 +65,15 @@ def _children_first(module: nn.Module, seen: set[nn.Module]) -> Iterator[nn.Modu
 
 
 def _reset_method(module: nn.Module) -> Callable[[], None] | None:
-    # MultiheadAttention's has the underscore.
+    # MultiheadAttention names the method `_reset_parameters`.
     return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
 
 
 def _warn_of_unset(fresh: dict[TensorAttribute, str], covered: set[TensorAttribute]) -> None:
-    if unset := [
+    unset = [
         name for attribute, name in fresh.items() if attribute not in covered or local(attribute.value).isnan().any()
-    ]:
+    ]
+    if unset:
         warnings.warn(
             f"No `reset_parameters` method initialised {', '.join(unset)}, built on the meta device. They hold NaN "
             "(or 0) until a checkpoint or your code fills them. Give their modules that method.",

@@ -1,4 +1,4 @@
-"""Which ranks of a replica hold which part of each parameter."""
+"""Finds which ranks of a replica hold which part of each parameter, and makes their values equal."""
 
 import logging
 from collections.abc import Iterable, Sequence
@@ -29,7 +29,10 @@ class Tie:
 
 @dataclass(frozen=True, eq=False)
 class LocalParameter:
-    """A parameter under its first name in the unsplit model, and the ranks of this replica that hold the same part."""
+    """A parameter on this rank, and the ranks of this replica that hold the same part of it.
+
+    `name` is the parameter's first name in the unsplit model.
+    """
 
     name: str
     parameter: nn.Parameter
@@ -38,7 +41,7 @@ class LocalParameter:
 
 
 class StateSlice(NamedTuple):
-    """Flat `values` of some `kind` that belong to a parameter's local part, from position `start` on."""
+    """A flat range of one `kind` of state for a parameter. It begins at `start` in the parameter's local part."""
 
     kind: str
     source: LocalParameter
@@ -56,13 +59,13 @@ def persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
 
 
 def live_state(model: nn.Module) -> dict[str, Any]:
-    """A `state_dict` of the model's own tensors, whatever its overrides and hooks would filter, copy or cast."""
+    """Return a `state_dict` of the model's own tensors, without the filters, copies and casts of overrides or hooks."""
     live = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
     return {key: live.get(key, value) for key, value in nn.Module.state_dict(model, keep_vars=True).items()}
 
 
 def by_context(items: Iterable[tuple[Context, str, T]]) -> list[tuple[Context, list[T]]]:
-    """Group (context, name, value) by context, in an order that stages which share parameters agree on."""
+    """Group (context, name, value) items by context. The order is the same on all stages that share parameters."""
     grouped: dict[Context, list[T]] = {}
     for context, _, value in sorted(items, key=lambda item: (item[0].ranks, item[1])):
         grouped.setdefault(context, []).append(value)
@@ -81,23 +84,24 @@ def describe_parameters(model: nn.Module, groups: Groups, ties: Sequence[Tie] = 
         found[tie.names[0]] = (parameter, (tie.stages, _replicated_along(parameter)))
     needed = groups.world.gather_objects({key for _, key in found.values()})
     contexts = {
-        (stages, axes): [groups.along("stage", *some, stages=stages) for some in (axes, set(axes) - {"data"})]
+        (stages, axes): [groups.along("stage", *subset, stages=stages) for subset in (axes, set(axes) - {"data"})]
         for stages, axes in sorted(set().union(*needed))
     }
     return [LocalParameter(name, parameter, *contexts[key]) for name, (parameter, key) in found.items()]
 
 
 def align(local_parameters: Sequence[LocalParameter], buffers: Sequence[Tensor], groups: Groups) -> None:
-    """Give every rank the first replica's values. Each crosses to another replica once, and only if it differs."""
+    """Give every rank the first replica's values. A tensor is sent to each replica once, and only if it differs."""
     held: list[tuple[Context, Sequence[Tensor]]] = [
         *by_context((item.holders, item.name, item.parameter) for item in local_parameters),
         (groups.data, buffers),
     ]
     differing = [
-        (holders, each) for holders, tensors in held for each in _align_holders(tensors, holders, groups.peers)
+        (holders, tensor) for holders, tensors in held for tensor in _align_holders(tensors, holders, groups.peers)
     ]
     if groups.peers.size > 1:
-        size = sum(groups.replica.gather_objects(sum(local(each).nbytes / holders.size for holders, each in differing)))
+        own_bytes = sum(local(tensor).nbytes / holders.size for holders, tensor in differing)
+        size = sum(groups.replica.gather_objects(own_bytes))
         if size and groups.rank == 0:
             log.warning(
                 f"DiLoCo: the replicas start from different weights, so the first sends {size / 1e6:.3g} MB to each of "
@@ -112,23 +116,22 @@ def align(local_parameters: Sequence[LocalParameter], buffers: Sequence[Tensor],
 
 
 def _align_holders(tensors: Sequence[Tensor], holders: Context, peers: Context) -> list[Tensor]:
-    """Copy the first holder's values to the others. Returns the tensors that then differ between replicas."""
+    """Copy the first holder's values to the others. Return the tensors that still differ between replicas."""
     if holders.size == peers.size == 1:
         return []
-    marks = holders.gather_objects([(tuple(tensor.shape), checksum(tensor)) for tensor in tensors])
-    firsts = []
-    for tensor, *its_marks in zip(tensors, *marks, strict=True):
-        if _must_copy(its_marks):
+    signatures = holders.gather_objects([(tuple(tensor.shape), checksum(tensor)) for tensor in tensors])
+    first_signatures = []
+    for tensor, *by_holder in zip(tensors, *signatures, strict=True):
+        if _must_copy(by_holder):
             holders.broadcast(local(tensor)).wait()
-        firsts.append(its_marks[0] if len({shape for shape, _ in its_marks}) == 1 else (None, 0))
-    return [
-        tensor for tensor, *theirs in zip(tensors, *peers.gather_objects(firsts), strict=True) if _must_copy(theirs)
-    ]
+        first_signatures.append(by_holder[0] if len({shape for shape, _ in by_holder}) == 1 else (None, 0))
+    by_replica = peers.gather_objects(first_signatures)
+    return [tensor for tensor, *by_peer in zip(tensors, *by_replica, strict=True) if _must_copy(by_peer)]
 
 
-def _must_copy(marks: Sequence[tuple[object, int]]) -> bool:
-    # Only caches can differ in shape, and those are each rank's own business.
-    return len(set(marks)) > 1 and len({shape for shape, _ in marks}) == 1
+def _must_copy(signatures: Sequence[tuple[object, int]]) -> bool:
+    # A signature is a shape and a checksum. Only caches can differ in shape, and each rank keeps its own cache.
+    return len(set(signatures)) > 1 and len({shape for shape, _ in signatures}) == 1
 
 
 def _check_meshes(model: nn.Module, groups: Groups) -> None:

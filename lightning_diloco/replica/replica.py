@@ -31,20 +31,26 @@ from lightning_diloco.replica.zero1 import ShardedStep
 
 
 class Replica:
-    """This rank's part of one. Set it up with `cut`, `describe`, `connect` and `adopt_optimizers`, all collective."""
+    """This rank's part of a replica.
+
+    Set it up with `cut`, `describe`, `connect` and `adopt_optimizers`, which are all collective.
+    """
 
     def __init__(self, model: nn.Module, layout: Layout, groups: Groups, device: torch.device) -> None:
-        self.model, self.layout, self.groups, self.device = model, layout, groups, device
+        self.model = model
+        self.layout = layout
+        self.groups = groups
+        self.device = device
         self.count = layout.replica_of(groups.rank, groups.topology)[1]
         self.training_shard = layout.training_shard(groups.rank, groups.topology)
         reshard(model)
         own = bool(fsdp_modules(model)), any(map(is_dtensor, model.parameters()))
         self.uses_fsdp, self.has_dtensors = map(any, zip(*groups.world.gather_objects(own), strict=True))
-        # Whether no single rank holds the whole model.
+        # True if no single rank holds the whole model.
         self.is_sharded = layout.stages > 1 or self.has_dtensors
         layout.check_model(self.uses_fsdp)
         self.splits_optimizer = layout.zero1 is not None and groups.data.size > 1
-        # Otherwise a DDP wrapper does, or there is nothing to average.
+        # True if this class averages the gradients. Otherwise a DDP wrapper does, or there is nothing to average.
         self.averages_gradients = bool(
             groups.tensor.size > 1 or layout.pipeline or self.is_sharded or self.splits_optimizer
         )
@@ -54,16 +60,22 @@ class Replica:
         self.ties: list[Tie] = []
         self.runner: PipelineRunner | None = None
         self._sharded_steps: list[ShardedStep] = []
-        # (the ranks that keep a buffer, its first name in the unsplit model, its name here)
+        # For each buffer: the ranks that keep it, its first name in the unsplit model, and its name on this rank.
         self._common_buffers: list[tuple[Context, str, str]] = []
 
     def cut(self, tied_before_sharding: list[list[TensorAttribute]], step_methods: Iterable[str]) -> None:
-        """Leave this rank only its own part, with memory. `step_methods` run the model without its `forward`."""
+        """Cut the model down to this rank's part, and allocate its meta tensors.
+
+        `step_methods` names the methods that run the model without calling its `forward`.
+        """
         gather_or_raise(self.groups.world, lambda: self._cut(tied_before_sharding))
         gather_around(self.model, step_methods)
 
     def _cut(self, tied: list[list[TensorAttribute]]) -> None:
-        model, split, position, pipeline = self.model, split_of(self.model), self.groups.position, self.layout.pipeline
+        model = self.model
+        split = split_of(self.model)
+        position = self.groups.position
+        pipeline = self.layout.pipeline
         wanted = pipeline and (position.stage, pipeline.stages, pipeline.shared)
         if split and (split.stage, split.count, split.shared) != wanted:
             raise ValueError(
@@ -78,7 +90,10 @@ class Replica:
         materialize(model, self.device, shard, self.whole_model)
 
     def describe(self) -> None:
-        """Call when the parameters have their final place and dtype."""
+        """Check that the ranks' models match, and record which ranks hold each parameter.
+
+        Call this once the parameters have their final device and dtype.
+        """
         description = run_or_raise(self.groups.world, lambda: describe_model(self.model))
         require_same("models", description, self.groups.world, self.groups.position.stage)
         split = split_of(self.model)
@@ -87,10 +102,12 @@ class Replica:
 
     def connect(self, broadcasts_buffers: bool) -> None:
         """Give all ranks the first replica's weights, and get ready to step."""
-        model, split, groups = self.model, split_of(self.model), self.groups
+        model = self.model
+        split = split_of(self.model)
+        groups = self.groups
         align(self.parameters, list(persistent_buffers(model).values()), groups)
         if split and self.layout.pipeline:
-            # Listed anew, because stages may hold parameters that have been replaced since.
+            # List the stages again, because the earlier ones may hold parameters that have since been replaced.
             with split.whole_model():
                 stage = Stage(stages_of(model)[split.stage], model)
             self.runner = PipelineRunner(self.layout.pipeline, stage, groups, self.device, self.parameters, self.ties)
@@ -99,7 +116,10 @@ class Replica:
             self._copy_common_buffers()
 
     def whole_model(self) -> AbstractContextManager[None]:
-        """Optimizers are built in here, so that every stage forms the same groups."""
+        """Return a context in which the model lists the parameters of all stages.
+
+        Optimizers are built inside it, so that every stage forms the same parameter groups.
+        """
         split = split_of(self.model)
         return split.whole_model() if split else nullcontext()
 
@@ -118,16 +138,21 @@ class Replica:
             if split := split_of(self.model):
                 split.prune(optimizer)
             for group in optimizer.param_groups:
-                # Kernels over lists of tensors fail on a mix of plain ones and DTensors.
+                # The foreach and fused kernels fail on a mix of plain tensors and DTensors.
                 if len({is_dtensor(parameter) for parameter in group["params"]}) > 1 and not self.splits_optimizer:
                     group.update(dict.fromkeys(group.keys() & {"foreach", "fused"}, False))
         if self.layout.zero1 and self.splits_optimizer:
             first_names = {tie.names[0] for tie in self.ties}
             tied = [item.parameter for item in self.parameters if item.name in first_names]
-            self._sharded_steps = [ShardedStep(each, self.layout.zero1, self.groups.data, tied) for each in optimizers]
+            self._sharded_steps = [
+                ShardedStep(optimizer, self.layout.zero1, self.groups.data, tied) for optimizer in optimizers
+            ]
 
     def after_backward(self, accumulates: bool, checks_gradients: bool) -> None:
-        """Where `averages_gradients`. With `checks_gradients`, a step may be skipped for non-finite ones."""
+        """Average the gradients and copy the shared buffers. Call this only if `averages_gradients` is true.
+
+        `checks_gradients` means that a step may be skipped because its gradients are not finite.
+        """
         for step in self._sharded_steps:
             step.before_next_step.clear()  # left over from a step that was skipped
         if not accumulates:
@@ -144,18 +169,21 @@ class Replica:
 
     @contextmanager
     def forward_only(self) -> Iterator[None]:
-        """An FSDP2 root stays gathered after a forward pass without a backward one, and then ignores its shards."""
+        """Reshard FSDP2 modules after a forward pass that has no backward pass.
+
+        Otherwise the root module stays gathered, and ignores later changes to its shards.
+        """
         yield
         if self.uses_fsdp:
             reshard(self.model)
 
     def reads_one_batch(self, checksum: Any) -> bool:
-        """Whether, in every replica, the ranks of each pipeline or tensor group gave the same checksum."""
+        """Return whether, in every replica, all ranks of each pipeline or tensor group passed the same `checksum`."""
         gathered = self.groups.along("stage", "tensor").gather_objects(checksum)
         return not any(self.groups.world.gather_objects(len(set(gathered)) > 1))
 
     def release(self) -> None:
-        """Free what is kept from step to step. What a save needs stays."""
+        """Free the memory that is kept between steps, except what a save needs."""
         self.runner = None
         for step in self._sharded_steps:
             step.release()
@@ -178,8 +206,12 @@ class Replica:
                 clip_shards({p: local(p.grad) for p in parameters_of(optimizer) if p.grad is not None})
 
     def _find_common_buffers(self, ties: Sequence[Tie], over_data: bool) -> list[tuple[Context, str, str]]:
-        """Buffers follow the first data rank, as under DDP, and the first of the stages that share them."""
-        attributes, found = tensor_attributes(self.model), []
+        """List the buffers that are copied between this replica's ranks.
+
+        The source is the first data rank, as under DDP, on the first of the stages that share the buffer.
+        """
+        attributes = tensor_attributes(self.model)
+        found = []
         for tie in ties:
             context = self.groups.along("stage", "data", stages=tie.stages)
             found += [(context, tie.names[0], name) for name in tie.names if name in attributes][:1]
@@ -191,5 +223,5 @@ class Replica:
     def _copy_common_buffers(self) -> None:
         attributes = tensor_attributes(self.model) if self._common_buffers else {}
         for context, names in by_context(self._common_buffers):
-            # Through `.data`, because a graph that is still to be walked may have saved them.
+            # Write through `.data`, because an autograd graph may have saved the buffers for a later backward pass.
             context.broadcast([local(attributes[name].value).data for name in names]).wait()

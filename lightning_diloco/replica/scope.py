@@ -1,4 +1,4 @@
-"""Keeps the collectives of a model's own layers and metrics, and of its optimizers, inside the replica."""
+"""Keeps the collectives of a model's layers, metrics and optimizers inside the replica."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,13 +13,15 @@ from lightning_diloco.comm.world_defaults import crosses_replicas, group_in_repl
 
 
 class _GroupSwitch:
-    """Gives a module another `process_group`, only for a forward pass in training mode.
+    """Swaps a module's `process_group` during each forward pass in training mode.
 
-    So a metric's `compute` still covers all replicas, and the model can be copied and pickled, which a group can't.
+    At other times the module has its original group, so a metric's `compute` still covers all replicas.
+    The model can also still be copied and pickled, which would fail if it held a process group.
     """
 
-    def __init__(self, own: Any = None, in_training: Any = None) -> None:
-        self._own, self._in_training = own, in_training
+    def __init__(self, original: Any = None, in_training: Any = None) -> None:
+        self._original = original
+        self._in_training = in_training
 
     def before_forward(self, module: nn.Module, *_: Any) -> None:
         if module.training and self._in_training is not None:
@@ -27,7 +29,7 @@ class _GroupSwitch:
 
     def after_forward(self, module: nn.Module, *_: Any) -> None:
         if self._in_training is not None:
-            module.process_group = self._own
+            module.process_group = self._original
 
     def disable(self) -> None:
         self._in_training = None
@@ -41,7 +43,10 @@ class _GroupSwitch:
 
 @contextmanager
 def modules_in_replica(model: nn.Module, groups: Groups) -> Iterator[None]:
-    """For every module with a `process_group`, such as SyncBatchNorm and a metric with `dist_sync_on_step`."""
+    """Make every module that has a `process_group` sync only inside the replica while it trains.
+
+    Examples are SyncBatchNorm and a metric with `dist_sync_on_step`.
+    """
     sharded: Any = next(filter(is_dtensor, model.parameters()), None)
     if sharded is not None:
         start_rng_tracker(sharded.device_mesh)
@@ -50,9 +55,9 @@ def modules_in_replica(model: nn.Module, groups: Groups) -> Iterator[None]:
         def install() -> None:
             for name, module in model.named_modules():
                 if _syncs_in_forward(module):
-                    own = module.process_group
-                    if (group := group_in_replica(own, groups, f"Module {name}")) is not own:
-                        switch = _GroupSwitch(own, group)
+                    original = module.process_group
+                    if (group := group_in_replica(original, groups, f"Module {name}")) is not original:
+                        switch = _GroupSwitch(original, group)
                         stack.callback(switch.disable)
                         stack.enter_context(module.register_forward_pre_hook(switch.before_forward))
                         stack.enter_context(module.register_forward_hook(switch.after_forward, always_call=True))

@@ -1,4 +1,4 @@
-"""Finds the names in a model that mean one tensor."""
+"""Finds the names in a model that refer to the same tensor."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,10 @@ from lightning_diloco.comm.tensors import describe_sharding, fsdp_modules, is_dt
 
 @dataclass(frozen=True)
 class TensorAttribute:
-    """Where a model keeps a parameter or buffer. It outlasts the tensor, which sharding and materialising replace."""
+    """The attribute in which a module keeps a parameter or buffer.
+
+    It stays valid when sharding or materialising replaces the tensor.
+    """
 
     owner: nn.Module
     key: str
@@ -29,7 +32,10 @@ class TensorAttribute:
 
 
 def tensor_attributes(model: nn.Module) -> dict[str, TensorAttribute]:
-    """Every name of every parameter and buffer. A module with two names gives equal attributes under both."""
+    """Map every name of every parameter and buffer to its attribute.
+
+    If a module has two names, its tensors are listed under both, with equal attributes.
+    """
     attributes = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
         for is_buffer, members in enumerate((module.named_parameters, module.named_buffers)):
@@ -39,7 +45,7 @@ def tensor_attributes(model: nn.Module) -> dict[str, TensorAttribute]:
 
 
 def tied_attributes(model: nn.Module) -> list[list[TensorAttribute]]:
-    """The attributes that hold one parameter, for each parameter that has several."""
+    """For each parameter that is held in several attributes, list those attributes."""
     by_tensor: dict[int, list[TensorAttribute]] = {}
     for attribute in dict.fromkeys(tensor_attributes(model).values()):
         if not attribute.is_buffer:
@@ -48,16 +54,20 @@ def tied_attributes(model: nn.Module) -> list[list[TensorAttribute]]:
 
 
 def declared_ties(model: nn.Module, declared: Sequence[str]) -> list[list[str]]:
-    """The tensor names that one entry of `Pipeline.shared` ties: one list for parameters, several for modules."""
-    attributes, modules = tensor_attributes(model), dict(model.named_modules(remove_duplicate=False))
+    """Return the lists of tensor names that one entry of `Pipeline.shared` ties.
+
+    An entry of parameters gives one list. An entry of modules gives one list for each tensor in such a module.
+    """
+    attributes = tensor_attributes(model)
+    modules = dict(model.named_modules(remove_duplicate=False))
     if unknown := [name for name in declared if name not in attributes and name not in modules]:
         raise ValueError(
             f"`shared` names {unknown}, which the model has neither as parameters nor as modules. "
             f"Use names from its `state_dict`, such as {list(attributes)[:3]}."
         )
     suffixes = [[key.removeprefix(name) for key in attributes if f"{key}.".startswith(f"{name}.")] for name in declared]
-    if not suffixes[0] or any(set(theirs) != set(suffixes[0]) for theirs in suffixes):
-        found = {name: [name + suffix for suffix in its] for name, its in zip(declared, suffixes, strict=True)}
+    if not suffixes[0] or any(set(other) != set(suffixes[0]) for other in suffixes):
+        found = {name: [name + suffix for suffix in endings] for name, endings in zip(declared, suffixes, strict=True)}
         raise ValueError(f"`shared` must tie parameters, or modules with the same tensors, but these differ: {found}.")
     return [[name + suffix for name in declared] for suffix in suffixes[0]]
 
@@ -65,9 +75,9 @@ def declared_ties(model: nn.Module, declared: Sequence[str]) -> list[list[str]]:
 def aliases(
     attributes: dict[str, TensorAttribute], earlier: Iterable[Sequence[TensorAttribute]], declared: Iterable[list[str]]
 ) -> list[list[str]]:
-    """For each tensor, its names in the model's order.
+    """For each tensor, list its names in the model's order.
 
-    Sharding gives every attribute a new tensor, so what was identical `earlier` still counts once it is sharded.
+    Sharding gives every attribute a new tensor, so attributes that were tied `earlier` still count as one if sharded.
     """
     by_tensor: dict[int, list[str]] = {}
     for name, attribute in attributes.items():
@@ -76,18 +86,19 @@ def aliases(
     remembered = [[name_of[attribute] for attribute in same if attribute in name_of] for same in earlier]
     order = {name: index for index, name in enumerate(attributes)}
     group_of = {name: names for names in by_tensor.values() for name in names}
-    for names in [*(same for same in remembered if any(is_dtensor(attributes[n].value) for n in same)), *declared]:
+    sharded = [same for same in remembered if any(is_dtensor(attributes[name].value) for name in same)]
+    for names in [*sharded, *declared]:
         merged = sorted({other for name in names for other in group_of[name]}, key=order.__getitem__)
         group_of.update(dict.fromkeys(merged, merged))
         kinds = {name: _describe(attributes[name].value) for name in merged}
         if len(set(kinds.values())) > 1:
             listed = "; ".join(f"{name} is {kind}" for name, kind in kinds.items())
-            raise ValueError(f"Shared parameters must be alike, but {listed}. Make them so, or don't tie them.")
+            raise ValueError(f"Shared parameters must be alike, but {listed}. Make them match, or don't tie them.")
     return [names for name, names in group_of.items() if name == names[0]]
 
 
 def unite(model: nn.Module, attributes: dict[str, TensorAttribute], names: Sequence[str]) -> None:
-    """Put the first name's tensor under the others."""
+    """Make all `names` refer to the tensor of the first name."""
     for name in names[1:]:
         attribute = attributes[name]
         if attribute.value is attributes[names[0]].value:
@@ -101,7 +112,7 @@ def unite(model: nn.Module, attributes: dict[str, TensorAttribute], names: Seque
 
 
 def restore_ties(model: nn.Module, earlier: Iterable[Sequence[TensorAttribute]]) -> None:
-    """Tie again what tensor parallelism has made separate parameters of."""
+    """Tie again the parameters that tensor parallelism has separated."""
     attributes = tensor_attributes(model)
     for names in aliases(attributes, earlier, ()):
         unite(model, attributes, names)

@@ -24,7 +24,7 @@ _ELEMENT_WISE = (
     *(optim.Adadelta, optim.Adagrad, optim.Adam, optim.Adamax, optim.AdamW, optim.ASGD),
     *(optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop, optim.SGD),
 )
-# Cutting a tensor multiplies the fixed cost of its step, which dominates below this many values.
+# Splitting a tensor multiplies the fixed cost of its step, and below this many values that cost dominates.
 _SMALL_TENSOR = 2**15
 
 
@@ -33,8 +33,9 @@ class ZeRO1:
     """Splits the inner optimizer's state over a replica's data ranks.
 
     Args:
-        reduce_scatter_bucket_mb: The most gradient in one message, all ranks' shares together. 0 is one tensor each.
-        all_gather_bucket_mb: The same for the updated parameters.
+        reduce_scatter_bucket_mb: The largest size of a bucket of gradients, counting all ranks' shares.
+            With 0, each tensor is its own bucket.
+        all_gather_bucket_mb: The same limit for a bucket of updated parameters.
     """
 
     reduce_scatter_bucket_mb: float = 4
@@ -46,22 +47,26 @@ class ZeRO1:
 
 
 class ShardedStep:
-    """Makes `optimizer` step only this rank's share of each parameter, and gives it `owned_range` and `sharded_step`.
+    """Makes `optimizer` step only this rank's share of each parameter.
 
-    The optimizer stays the object that schedulers and callbacks know. Between steps its groups list the whole
-    parameters, and its state holds flat shares. `tied` parameters are cut alike on every stage that has them.
+    The optimizer remains the object that schedulers and callbacks know, and gains the attributes `owned_range` and
+    `sharded_step`. Between steps, its groups list the whole parameters, and its state holds flat shares.
+    `tied` parameters are split in the same way on every stage that has them.
     """
 
     def __init__(self, optimizer: Optimizer, options: ZeRO1, data: Context, tied: Collection[Tensor] = ()) -> None:
         check_element_wise(optimizer)
-        self._optimizer, self._options, self._data, self._tied = optimizer, options, data, set(tied)
+        self._optimizer = optimizer
+        self._options = options
+        self._data = data
+        self._tied = set(tied)
         self._sizes: dict[Tensor, list[int]] = {}
         self._loads = [0] * data.size
-        # An earlier `fit` may have had the same optimizer.
+        # An earlier `fit` may have patched the same optimizer already.
         earlier: ShardedStep | None = getattr(optimizer, "sharded_step", None)
         self._whole_step: Callable[..., Any] = earlier._whole_step if earlier else optimizer.step
         self._plan: _Plan | None = None
-        # Clipping needs the averaged gradients, which exist only inside the step. Each gets them by parameter.
+        # Callbacks that get the averaged gradients by parameter. Clipping needs these, and they exist only in the step.
         self.before_next_step: list[Callable[[dict[Tensor, Tensor]], None]] = []
 
         @wraps(self._whole_step)
@@ -73,7 +78,7 @@ class ShardedStep:
         self._adopt_parameters()
 
     def owned_range(self, parameter: Tensor) -> tuple[int, int]:
-        """(start, stop) of this rank's share in the parameter's flat local part."""
+        """Return (start, stop) of this rank's share in the parameter's flattened local part."""
         if parameter not in self._sizes:
             self._adopt_parameters()
         sizes = self._sizes[parameter]
@@ -81,27 +86,27 @@ class ShardedStep:
         return start, start + sizes[self._data.rank]
 
     def _adopt_parameters(self) -> list[Tensor]:
-        """List the optimizer's parameters, and share out the new ones, by their shapes alone."""
+        """Return the optimizer's parameters, after splitting any new ones over the ranks by their shapes alone."""
         parameters = parameters_of(self._optimizer)
         if list(map(id, parameters)) == list(map(id, self._sizes)):  # hashing tensors is slow
             return parameters
         count = self._data.size
-        # Whole tensors this small leave the shares within about 3% of each other.
+        # Tensors this small can go to one rank whole, and the ranks' loads still differ by only about 3%.
         small = min(_SMALL_TENSOR, sum(parameter.numel() for parameter in parameters) // (32 * count))
         for parameter in (parameter for parameter in parameters if parameter not in self._sizes):
             owners = list(range(count))
             if parameter not in self._tied:
                 owners.sort(key=self._loads.__getitem__)
                 owners = owners[:1] if parameter.numel() <= small else owners
-            self._sizes[parameter] = _deal(local(parameter).numel(), owners, count)
+            self._sizes[parameter] = _split_evenly(local(parameter).numel(), owners, count)
             # Loads count whole tensors, so that tensor ranks with uneven shards make the same choices.
-            for rank, size in enumerate(_deal(parameter.numel(), owners, count)):
+            for rank, size in enumerate(_split_evenly(parameter.numel(), owners, count)):
                 self._loads[rank] += size
             self._cut_state(parameter)
         return parameters
 
     def _cut_state(self, parameter: Tensor) -> None:
-        """Some optimizers, such as Adagrad, build their state in their constructor."""
+        """Cut existing state down to this rank's share. Some optimizers, such as Adagrad, start with state."""
         start, stop = self.owned_range(parameter)
         state = self._optimizer.state.pop(parameter, {})
         for key, value in state.items():
@@ -121,7 +126,7 @@ class ShardedStep:
                 self.before_next_step.pop(0)({used[index]: mean for index, mean in plan.shares.means.items()})
             for part, copy in plan.strided:
                 copy.copy_(part)
-            with _showing(self._optimizer, plan.own):
+            with _swapped_parameters(self._optimizer, plan.own):
                 self._whole_step(**kwargs)
             plan.shares.gather()
             for part, copy in plan.strided:
@@ -129,14 +134,16 @@ class ShardedStep:
         return loss
 
     def _plan_for(self, used: list[Tensor]) -> "_Plan":
-        # Moving or converting a model replaces its parameters' memory. The plan's views keep the old addresses taken.
+        # Moving or converting a model replaces its parameters' memory, so the key holds their addresses.
+        # An old address can't be reused meanwhile, because the plan's views keep that memory allocated.
         key = [(id(parameter), _plain(parameter).data_ptr()) for parameter in used]
         if self._plan is None or self._plan.key != key:
             self._plan = None
             parts = [local(parameter) for parameter in used]
             dense = [part.contiguous() for part in parts]
             caps = self._options.reduce_scatter_bucket_mb, self._options.all_gather_bucket_mb
-            shares = ShardPlan(self._data, [each.view(-1) for each in dense], [self._sizes[p] for p in used], *caps)
+            sizes = [self._sizes[parameter] for parameter in used]
+            shares = ShardPlan(self._data, [part.view(-1) for part in dense], sizes, *caps)
             strided = [(part, copy) for part, copy in zip(parts, dense, strict=True) if copy is not part]
             self._plan = _Plan(key, shares, {used[index]: share for index, share in shares.own.items()}, strided)
         for index, share in self._plan.shares.own.items():
@@ -144,7 +151,7 @@ class ShardedStep:
         return self._plan
 
     def release(self) -> None:
-        """Free what is kept from one step to the next."""
+        """Free the plan and the buffers that are kept between steps."""
         self._plan = None
 
 
@@ -162,8 +169,8 @@ def _plain(tensor: Any) -> Tensor:
     return local(tensor) if is_dtensor(tensor) else tensor
 
 
-def _deal(values: int, owners: Sequence[int], ranks: int) -> list[int]:
-    """Sizes by rank that differ by at most one among the `owners`, the first of which take the remainder."""
+def _split_evenly(values: int, owners: Sequence[int], ranks: int) -> list[int]:
+    """Split `values` evenly over the `owners`, and return each rank's count. The first owners take the remainder."""
     sizes = [0] * ranks
     for place, owner in enumerate(owners):
         sizes[owner] = values // len(owners) + (place < values % len(owners))
@@ -171,31 +178,36 @@ def _deal(values: int, owners: Sequence[int], ranks: int) -> list[int]:
 
 
 @contextmanager
-def _showing(optimizer: Optimizer, shares: dict[Tensor, Tensor]) -> Iterator[None]:
-    """Let the optimizer see these shares in place of its parameters."""
-    state, listed = optimizer.state, [group["params"] for group in optimizer.param_groups]
+def _swapped_parameters(optimizer: Optimizer, shares: dict[Tensor, Tensor]) -> Iterator[None]:
+    """Replace the optimizer's parameters by their `shares` inside this block."""
+    state = optimizer.state
+    original_parameters = [group["params"] for group in optimizer.param_groups]
     by_id = {id(parameter): share for parameter, share in shares.items()}
-    optimizer.state = defaultdict(dict, {by_id[id(key)]: its for key, its in state.items() if id(key) in by_id})
+    optimizer.state = defaultdict(dict, {by_id[id(key)]: entry for key, entry in state.items() if id(key) in by_id})
     for group in optimizer.param_groups:
         group["params"] = [by_id[key] for key in map(id, group["params"]) if key in by_id]
     try:
         yield
     finally:
-        stepped = {id(share): its for share, its in optimizer.state.items()}
+        stepped = {id(share): entry for share, entry in optimizer.state.items()}
         state.update((key, stepped[id(share)]) for key, share in shares.items() if id(share) in stepped)
         optimizer.state = state
-        for group, parameters in zip(optimizer.param_groups, listed, strict=True):
+        for group, parameters in zip(optimizer.param_groups, original_parameters, strict=True):
             group["params"] = parameters
 
 
 def check_element_wise(optimizer: Optimizer) -> None:
-    """Trying a class on a matrix and on flat pieces of it finds what no list of names would: LAMB, Shampoo, ..."""
+    """Raise unless the optimizer gives the same result on a matrix as on flat pieces of that matrix.
+
+    This trial catches optimizers that a list of names would miss, such as LAMB and Shampoo.
+    """
     if type(optimizer) in _ELEMENT_WISE:
         return
     try:
         for group in optimizer.param_groups:
             start = torch.linspace(-1, 2, 12, dtype=torch.float32, device="cpu")
-            matrix, pieces = (_try_steps(optimizer, group, each) for each in ([start.view(3, 4)], start.split([5, 7])))
+            matrix = _try_steps(optimizer, group, [start.view(3, 4)])
+            pieces = _try_steps(optimizer, group, start.split([5, 7]))
             if not torch.allclose(matrix, pieces, rtol=1e-4, atol=1e-6):
                 raise ValueError("it gives another result on pieces than on the whole")
     except Exception as error:

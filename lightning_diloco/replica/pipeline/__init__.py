@@ -1,1 +1,1 @@
-"""A model cut into stages, one stage a rank."""
+"""Pipeline parallelism: the model is cut into stages, and each rank runs one stage."""

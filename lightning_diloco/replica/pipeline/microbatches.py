@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 @dataclass(frozen=True)
 class Batch:
-    """What `pipeline_step` was given. Each field may be a tensor or any nesting of tuples, lists and dicts."""
+    """The arguments of `pipeline_step`. Each field may be a tensor or any nesting of tuples, lists and dicts."""
 
     inputs: Any
     target: Any
@@ -26,7 +26,7 @@ class Batch:
         return sizes[0]
 
     def describe(self) -> str:
-        """All that can decide the shapes between stages."""
+        """Describe everything in the batch that can affect the shapes of the tensors between stages."""
         leaves = tree_leaves((self.inputs, self.keywords))
         shown = [
             f"{tuple(leaf.shape)} {leaf.dtype}" if isinstance(leaf, Tensor) else leaf
@@ -36,9 +36,10 @@ class Batch:
         return ", ".join(map(str, [*shown, *self.keywords]))
 
     def cut(self, count: int) -> list[list["Batch"]]:
-        """At most `count` microbatches whose sizes differ by at most one, in one or two runs of equal sizes.
+        """Cut the batch into at most `count` microbatches, whose sizes differ by at most one.
 
-        Tensors with another length than the batch, such as a causal mask, go whole into each.
+        They are returned in one or two lists, one list for each size.
+        A tensor whose length is not the batch size, such as a causal mask, goes whole into every microbatch.
         """
         size = self.size
         targets = [tuple(leaf.shape) for leaf in tree_leaves(self.target) if isinstance(leaf, Tensor)]
@@ -54,12 +55,13 @@ class Batch:
                 "Move its computation into a stage, or detach the tensor."
             )
         count = min(count, size)
-        runs: dict[int, list[Batch]] = {}
+        by_size: dict[int, list[Batch]] = {}
         stop = 0
         for index in range(count):
-            start, stop = stop, stop + size // count + (index < size % count)
-            runs.setdefault(stop - start, []).append(self._rows(slice(start, stop), size))
-        return list(runs.values())
+            start = stop
+            stop = start + size // count + (index < size % count)
+            by_size.setdefault(stop - start, []).append(self._rows(slice(start, stop), size))
+        return list(by_size.values())
 
     def copy(self) -> "Batch":
         return Batch(*tree_map_only(Tensor, Tensor.clone, (self.inputs, self.target, self.keywords)))

@@ -1,4 +1,4 @@
-"""Runs a batch through a model's stages, one stage a rank."""
+"""Runs a batch through a model's stages. Each rank runs one stage."""
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -26,13 +26,13 @@ Boundaries = tuple[tuple[ActivationSpec, ...], ...]
 
 @dataclass(frozen=True, kw_only=True)
 class Pipeline:
-    """Gives each of the modules that `configure_pipeline` returns to its own ranks of a replica.
+    """Runs each module that `configure_pipeline` returns as one stage, on its own ranks of a replica.
 
     Args:
-        stages: How many modules that is.
-        microbatches: The parts that a batch is cut into. The default is one a stage.
-        schedule: "1f1b" holds the activations of at most `stages` microbatches, and "gpipe" those of all.
-        shared: Lists of parameter names, or of module names, that were built apart and are to be one.
+        stages: The number of modules that `configure_pipeline` returns.
+        microbatches: The number of parts that a batch is cut into. The default is one per stage.
+        schedule: "1f1b" holds the activations of at most `stages` microbatches, and "gpipe" holds those of all.
+        shared: Lists of parameter names, or of module names, that were built separately and should be tied.
     """
 
     stages: int
@@ -51,16 +51,17 @@ class Pipeline:
             if not is_list or len(set(names)) < 2:
                 raise ValueError(
                     "Each entry of `shared` must list names from at least two stages, as in "
-                    f'`shared=[["embed.weight", "head.weight"]]`, but one is {names!r}.'
+                    f'`shared=[["embed.weight", "head.weight"]]`, but an entry is {names!r}.'
                 )
         object.__setattr__(self, "shared", tuple(tuple(names) for names in self.shared))
 
 
 class Stage:
-    """One of the modules from `configure_pipeline`, called with the keywords that its `forward` takes."""
+    """Wraps a module from `configure_pipeline`, and calls it with only the keywords that its `forward` takes."""
 
     def __init__(self, module: nn.Module, model: nn.Module) -> None:
-        self.module, self._model = module, model
+        self.module = module
+        self._model = model
         self._outside_model = set(module.modules()) - set(model.modules())
         parameters = inspect.signature(module.forward).parameters.values()
         self._takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
@@ -70,7 +71,7 @@ class Stage:
         return [name for name in keywords if self._takes_any or name in self._names]
 
     def __call__(self, inputs: Any, keywords: dict[str, Any]) -> Any:
-        # Modules made in `configure_pipeline` miss the model's `train()` and `eval()`.
+        # The model's `train()` and `eval()` don't reach modules that were built in `configure_pipeline`.
         for module in self._outside_model:
             module.training = self._model.training
         arguments = inputs if isinstance(inputs, tuple | list) else (inputs,)
@@ -79,12 +80,14 @@ class Stage:
 
 def check_keywords(keywords: dict[str, Any], taken: Sequence[Sequence[str]]) -> None:
     if unused := [name for name in keywords if not any(name in names for names in taken)]:
-        raise TypeError(f"`pipeline_step` got {unused}, which no stage's `forward` takes. Add them there.")
+        raise TypeError(
+            f"`pipeline_step` got {unused}, which no stage's `forward` takes. Add them to a stage's `forward`."
+        )
 
 
 def run_unsplit(model: nn.Module, batch: Batch, loss_fn: LossFunction | None) -> tuple[Tensor | None, Any]:
-    """The loss and outputs of a rank that holds every stage."""
-    stages = [Stage(each, model) for each in stages_of(model)]
+    """Run the batch on a rank that holds every stage, and return the loss and the outputs."""
+    stages = [Stage(module, model) for module in stages_of(model)]
     check_keywords(batch.keywords, [stage.takes(batch.keywords) for stage in stages])
     outputs = batch.inputs
     for stage in stages:
@@ -93,7 +96,7 @@ def run_unsplit(model: nn.Module, batch: Batch, loss_fn: LossFunction | None) ->
 
 
 class PipelineRunner:
-    """This rank's stage. Every stage of the pipeline must make the same calls, with the same batches."""
+    """Runs this rank's stage. Every stage of the pipeline must make the same calls, with the same batches."""
 
     def __init__(
         self,
@@ -104,28 +107,38 @@ class PipelineRunner:
         local_parameters: Sequence[LocalParameter],
         ties: Sequence[Tie],
     ) -> None:
-        self._options, self._stage, self._pipeline, self._device = options, stage, groups.pipeline, device
+        self._options = options
+        self._stage = stage
+        self._pipeline = groups.pipeline
+        self._device = device
         self._is_last = groups.pipeline.rank == groups.pipeline.size - 1
         self._parameters = local_parameters
         self._stages_sharing = {tie.names[0]: len(tie.stages) for tie in ties}
         self._tied = {item.name: item.parameter for item in local_parameters if item.name in self._stages_sharing}
         self._tied_were_trainable = {name: parameter.requires_grad for name, parameter in self._tied.items()}
-        # With FSDP2 every forward pass is a collective, so the data ranks must probe and run in step, too.
+        # With FSDP2 every forward pass is a collective, so the data ranks must also probe and run in lockstep.
         self._uses_fsdp = any(groups.replica.gather_objects(bool(fsdp_modules(stage.module))))
-        self._in_step = groups.replica if self._uses_fsdp else groups.pipeline
-        self._own_pipeline = [self._in_step.ranks.index(rank) for rank in groups.pipeline.ranks]
+        self._lockstep = groups.replica if self._uses_fsdp else groups.pipeline
+        self._own_pipeline = [self._lockstep.ranks.index(rank) for rank in groups.pipeline.ranks]
         self._boundaries: dict[int, Boundaries] = {}
-        # Each holds receive buffers for a whole batch.
+        # Few schedules are cached, because each holds receive buffers for a whole batch.
         self._schedule = lru_cache(maxsize=4)(self._build_schedule)
 
     def run(self, batch: Batch, loss_fn: LossFunction | None, keep_outputs: bool) -> tuple[Tensor, Any]:
-        """The batch's mean loss, and the last stage's outputs if they are to be kept, on every stage."""
-        runs = batch.cut(self._options.microbatches or self._options.stages)
-        situation = self._agree(batch, runs)
+        """Return, on every stage, the batch's mean loss and, with `keep_outputs`, the last stage's outputs."""
+        groups_by_size = batch.cut(self._options.microbatches or self._options.stages)
+        batch_key = self._agree(batch, groups_by_size)
         backward = torch.is_grad_enabled() and loss_fn is not None
-        kind = self._device.type
-        autocast = partial(torch.autocast, kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), False)
-        loss, kept = torch.zeros(1, dtype=torch.float64, device=self._device), []
+        device_type = self._device.type
+        autocast = partial(
+            torch.autocast,
+            device_type,
+            torch.get_autocast_dtype(device_type),
+            torch.is_autocast_enabled(device_type),
+            False,
+        )
+        loss = torch.zeros(1, dtype=torch.float64, device=self._device)
+        kept_outputs: list[Any] = []
 
         def forward(waiting: Iterator[Batch], boundaries: Boundaries, received: Activations) -> Activations:
             microbatch = next(waiting)
@@ -134,53 +147,56 @@ class PipelineRunner:
                 if not self._is_last:
                     return self._for_next_stage(outputs, boundaries[self._pipeline.rank])
                 if keep_outputs:
-                    kept.append(tree_map_only(Tensor, lambda tensor: whole(tensor.detach()).cpu(), outputs))
+                    kept_outputs.append(tree_map_only(Tensor, lambda tensor: whole(tensor.detach()).cpu(), outputs))
                 if loss_fn is None:
                     return (torch.zeros_like(loss),)
-                share = _checked_loss(loss_fn(outputs, microbatch.target)) * (microbatch.size / batch.size)
-            loss.add_(share.detach())
-            return (share,)
+                weighted_loss = _checked_loss(loss_fn(outputs, microbatch.target)) * (microbatch.size / batch.size)
+            loss.add_(weighted_loss.detach())
+            return (weighted_loss,)
 
         with self._fresh_gradients() as gradients, torch.set_grad_enabled(backward):
-            for index, microbatches in enumerate(runs):
-                key = hash((situation, index, backward))
+            for index, microbatches in enumerate(groups_by_size):
+                key = hash((batch_key, index, backward))
                 if key not in self._boundaries:
                     self._boundaries[key] = self._probe(microbatches[0])
                 boundaries = self._boundaries[key]
-                relay = self._schedule(len(microbatches), boundaries, backward, torch.is_inference_mode_enabled())
+                schedule = self._schedule(len(microbatches), boundaries, backward, torch.is_inference_mode_enabled())
                 # The backward passes must not run under the step's autocast.
-                with torch.autocast(kind, enabled=False):
-                    relay.run(partial(forward, iter(microbatches), boundaries))
+                with torch.autocast(device_type, enabled=False):
+                    schedule.run(partial(forward, iter(microbatches), boundaries))
         self._pipeline.broadcast(loss, self._pipeline.size - 1).wait()
         outputs = None
         if keep_outputs:
-            outputs = join_outputs(self._pipeline.broadcast_object(kept, self._pipeline.size - 1), self._device)
+            outputs = join_outputs(self._pipeline.broadcast_object(kept_outputs, self._pipeline.size - 1), self._device)
         is_double = any(item.parameter.dtype == torch.float64 for item in self._parameters)
         result = loss[0].to(torch.float64 if is_double else torch.float32)
         if backward:
-            result = _Deliver.apply(result.requires_grad_(), list(gradients.values()), *gradients)
+            result = _PrecomputedBackward.apply(result.requires_grad_(), list(gradients.values()), *gradients)
         return result, outputs
 
-    def _agree(self, batch: Batch, runs: list[list[Batch]]) -> int:
-        """Check that the stages are about to do the same. Returns a mark of all that decides what they exchange."""
+    def _agree(self, batch: Batch, groups_by_size: list[list[Batch]]) -> int:
+        """Check that all stages are about to run the same batch. Return a hash of all that decides what they send."""
         changed = {n: p.requires_grad for n, p in self._tied.items() if p.requires_grad != self._tied_were_trainable[n]}
         modes = (torch.is_autocast_enabled(self._device.type), self._stage.module.training)
         trainable = hash((modes, *(item.parameter.requires_grad for item in self._parameters)))
-        own = (batch.describe(), tuple(map(len, runs)), trainable, self._stage.takes(batch.keywords), changed)
-        batches, counts, trainables, taken, changes = zip(*self._in_step.gather_objects(own), strict=True)
+        own = (batch.describe(), tuple(map(len, groups_by_size)), trainable, self._stage.takes(batch.keywords), changed)
+        batches, counts, trainables, taken, changes = zip(*self._lockstep.gather_objects(own), strict=True)
         if len(set(counts)) > 1 or len({batches[index] for index in self._own_pipeline}) > 1:
             raise ValueError(
-                f"Ranks {self._in_step.ranks} must run their microbatches together, but their batches differ: "
+                f"Ranks {self._lockstep.ranks} must run their microbatches together, but their batches differ: "
                 f"{batches}. Shard the data by `trainer.strategy.data_shard`, in batches of equal size."
             )
         check_keywords(batch.keywords, taken)
         # `module.requires_grad_()` reaches a shared parameter only on the stages that run that module.
-        for name, value in (item for change in changes for item in change.items() if item[0] in self._tied):
-            self._tied_were_trainable[name] = self._tied[name].requires_grad_(value).requires_grad
+        for change in changes:
+            for name, value in change.items():
+                if name in self._tied:
+                    self._tied[name].requires_grad_(value)
+                    self._tied_were_trainable[name] = value
         return hash((batches, trainables))
 
     def _call_stage(self, microbatch: Batch, received: Activations) -> Any:
-        # Copies, because the receive buffers are reused, and as leaves can't be changed in place.
+        # Copy the inputs: the receive buffers are reused, and as leaf tensors they can't be changed in place.
         inputs = tuple(tensor.clone() for tensor in received) if self._pipeline.rank else microbatch.inputs
         return self._stage(inputs, microbatch.keywords)
 
@@ -201,19 +217,19 @@ class PipelineRunner:
         return tuple(tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors)
 
     def _probe(self, microbatch: Batch) -> Boundaries:
-        """Learn what each stage hands to the next, from a forward pass that leaves no trace."""
+        """Find out what each stage passes to the next, with a forward pass that has no side effects."""
 
         def attempt(stage: int, received: Activations) -> Activations:
             if stage != self._pipeline.rank:
                 return ()
-            with _without_trace(self._stage.module, self._device):
+            with _without_side_effects(self._stage.module, self._device):
                 outputs = self._call_stage(microbatch.copy(), tuple(t.to(self._device) for t in received))
                 return tuple(t.detach().cpu().requires_grad_(t.requires_grad) for t in self._for_next_stage(outputs))
 
-        handed: list[Activations] = [()]
+        activations: list[Activations] = [()]
         for stage in range(self._pipeline.size - 1):
-            handed.append(gather_or_raise(self._pipeline, partial(attempt, stage, handed[-1]))[stage])
-        return tuple(ActivationSpec.of(tensors) for tensors in handed[1:])
+            activations.append(gather_or_raise(self._pipeline, partial(attempt, stage, activations[-1]))[stage])
+        return tuple(ActivationSpec.of(tensors) for tensors in activations[1:])
 
     def _build_schedule(
         self, microbatches: int, boundaries: Boundaries, backward: bool, _inference_mode: bool
@@ -222,7 +238,7 @@ class PipelineRunner:
 
     @contextmanager
     def _fresh_gradients(self) -> Iterator[dict[Tensor, Tensor]]:
-        """Collect the gradients that arise inside, and leave `.grad` as it was."""
+        """Collect the gradients that are computed inside this block, and restore each `.grad` afterwards."""
         fresh: dict[Tensor, Tensor] = {}
         earlier = [item.parameter.grad for item in self._parameters]
         for item in self._parameters:
@@ -233,16 +249,16 @@ class PipelineRunner:
         for item, gradient in zip(self._parameters, earlier, strict=True):
             if item.parameter.grad is not None:
                 fresh[item.parameter] = item.parameter.grad
-                # The stages' gradients are to be summed. Scaled up, they can be averaged like all others.
+                # A tied parameter needs the sum over its stages. Scaling here turns the later mean into that sum.
                 if item.name in self._stages_sharing:
                     local(item.parameter.grad).mul_(self._stages_sharing[item.name])
             item.parameter.grad = gradient
 
 
-class _Deliver(torch.autograd.Function):
-    """A loss whose backward pass hands out the gradients that the schedule has already computed.
+class _PrecomputedBackward(torch.autograd.Function):
+    """A loss whose backward pass returns the gradients that the schedule has already computed.
 
-    Accumulation, `zero_grad` after the forward pass, `manual_backward` and arithmetic on the loss thus work as usual.
+    So accumulation, `zero_grad` after the forward pass, `manual_backward` and arithmetic on the loss work as usual.
     """
 
     @staticmethod
@@ -267,7 +283,7 @@ def _checked_loss(loss: Any) -> Tensor:
 
 
 @contextmanager
-def _without_trace(module: nn.Module, device: torch.device) -> Iterator[None]:
+def _without_side_effects(module: nn.Module, device: torch.device) -> Iterator[None]:
     buffers = {
         attribute: (attribute.value, attribute.value.clone())
         for attribute in tensor_attributes(module).values()
@@ -277,7 +293,7 @@ def _without_trace(module: nn.Module, device: torch.device) -> Iterator[None]:
         yield
     reshard(module)
     for attribute, (buffer, before) in buffers.items():
-        # A cache that was replaced stays, since the module may remember elsewhere that it was.
+        # A cache that was replaced by one of another shape is kept, because the module may have recorded the change.
         if attribute.value is buffer:
             buffer.data.copy_(before)
         elif attribute.value is not None and attribute.value.shape == buffer.shape:

@@ -1,4 +1,4 @@
-"""Moves microbatches through the stages of a pipeline, on torch's schedules."""
+"""Moves microbatches through the stages of a pipeline, using torch's schedules."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -16,7 +16,7 @@ Activations = tuple[Tensor, ...]
 
 
 class ActivationSpec(NamedTuple):
-    """A tensor that one stage hands to the next."""
+    """Describes a tensor that one stage passes to the next."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -27,12 +27,13 @@ class ActivationSpec(NamedTuple):
         return tuple(ActivationSpec(tuple(tensor.shape), tensor.dtype, tensor.requires_grad) for tensor in tensors)
 
 
-class _Caller(nn.Module):
-    """Runs a stage on `device`, between tensors that are sent from and received on `wire`."""
+class _StageModule(nn.Module):
+    """Runs a stage on `device`. Its inputs are received on the device `wire`, and its outputs are sent from there."""
 
     def __init__(self, device: torch.device, wire: torch.device) -> None:
         super().__init__()
-        self._device, self._wire = device, wire
+        self._device = device
+        self._wire = wire
         self._function: Callable[[Activations], Activations] | None = None
 
     def use(self, function: Callable[[Activations], Activations] | None) -> None:
@@ -46,10 +47,11 @@ class _Caller(nn.Module):
 
 
 class StageSchedule:
-    """A schedule for `microbatches` of one shape, with its receive buffers. `boundaries` lie between the stages.
+    """A schedule and its receive buffers, for `microbatches` of one shape.
 
-    torch only sees tensors between stages. The first stage's inputs and the last one's outputs stay with the
-    caller, so they may be anything. It is given every shape, or it would run the stages on uninitialised memory.
+    `boundaries` describes the tensors between each two stages, and torch sees only those tensors.
+    The first stage's inputs and the last stage's outputs stay with the caller, so they may be of any type.
+    torch is given every shape, because it would otherwise run the stages on uninitialised memory to find the shapes.
     """
 
     def __init__(
@@ -61,10 +63,11 @@ class StageSchedule:
         boundaries: Sequence[Sequence[ActivationSpec]],
         backward: bool,
     ) -> None:
-        # Gloo's sends and receives would take a device's pointers for the host's.
+        # Gloo's sends and receives would treat device pointers as host pointers.
         wire = device if context.carries_cuda else torch.device("cpu")
-        self._is_first, self._caller = context.rank == 0, _Caller(device, wire)
-        self._tokens = torch.zeros(microbatches, dtype=torch.float32, device=wire)
+        self._is_first = context.rank == 0
+        self._module = _StageModule(device, wire)
+        self._dummy_batch = torch.zeros(microbatches, dtype=torch.float32, device=wire)
         ends = [
             [ActivationSpec((1,), torch.float32, False)],
             *boundaries,
@@ -74,20 +77,21 @@ class StageSchedule:
             tuple(torch.empty(s.shape, dtype=s.dtype, device="meta", requires_grad=s.requires_grad) for s in specs)
             for specs in ends[context.rank : context.rank + 2]
         )
-        stage = PipelineStage(self._caller, context.rank, context.size, wire, inputs, outputs, group=context.group)
-        # With fewer microbatches than stages the two schedules hold equally much, and 1F1B refuses to run.
+        stage = PipelineStage(self._module, context.rank, context.size, wire, inputs, outputs, group=context.group)
+        # With fewer microbatches than stages, 1F1B refuses to run, and GPipe needs no more memory than 1F1B would.
         kind = SCHEDULES[schedule if backward and microbatches >= context.size else "gpipe"]
-        # torch's own scaling would divide what earlier batches have accumulated, too.
+        # torch's own scaling would also divide the gradients that earlier batches have accumulated.
         built = kind(stage, microbatches, (lambda loss, _: loss.sum()) if backward else None, scale_grads=False)
-        self._step = partial(built.step, target=self._tokens)
+        self._step = partial(built.step, target=self._dummy_batch)
 
     def run(self, forward: Callable[[Activations], Activations]) -> None:
         """Call `forward` once for each microbatch, in order, and run the backward passes if there are any.
 
-        It takes what the previous stage returned. On the last stage it returns the loss, as one float64 value.
+        `forward` takes the previous stage's outputs. On the last stage it returns the loss, as one float64 value.
         """
-        self._caller.use(forward)
+        self._module.use(forward)
         try:
-            self._step(*[self._tokens] * self._is_first)
+            inputs = [self._dummy_batch] if self._is_first else []
+            self._step(*inputs)
         finally:
-            self._caller.use(None)
+            self._module.use(None)

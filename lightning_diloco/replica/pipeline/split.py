@@ -1,4 +1,4 @@
-"""Cuts a model down to one pipeline stage, in place and under the unsplit model's names."""
+"""Cuts a model down to one pipeline stage, in place. Its tensors keep their names from the unsplit model."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,38 +17,39 @@ _ATTRIBUTE = "_diloco_split"
 
 
 def split_of(model: nn.Module) -> "Split | None":
-    """How an earlier `fit`, `validate`, `test` or `predict` split this model."""
+    """Return how an earlier `fit`, `validate`, `test` or `predict` split this model, or None if none did."""
     return vars(model).get(_ATTRIBUTE)
 
 
 def stages_of(model: Any, count: int | None = None) -> list[nn.Module]:
     if not hasattr(model, "configure_pipeline"):
-        raise TypeError(f"A pipeline needs `{type(model).__name__}.configure_pipeline()`, to list one module a stage.")
+        raise TypeError(f"A pipeline needs `{type(model).__name__}.configure_pipeline()`, to list the stages' modules.")
     given = model.configure_pipeline()
     stages = list(given) if isinstance(given, list | tuple | nn.ModuleList | nn.Sequential) else []
     if not stages or not all(isinstance(stage, nn.Module) for stage in stages):
-        raise TypeError(f"`configure_pipeline` must return a list of modules, one a stage, but returned {given!r}.")
+        raise TypeError(f"`configure_pipeline` must return a list of modules, one per stage, but returned {given!r}.")
     if count not in (None, len(stages)):
         raise ValueError(
             f"`Pipeline(stages={count})` doesn't match `configure_pipeline`, which returned {len(stages)} stages. "
             "Change one of them."
         )
-    own = set(model.parameters())
+    model_parameters = set(model.parameters())
     for index, stage in enumerate(stages):
-        if strangers := [name for name, parameter in stage.named_parameters() if parameter not in own]:
+        if unknown := [name for name, parameter in stage.named_parameters() if parameter not in model_parameters]:
             raise ValueError(
-                f"Stage {index} has parameters that the model doesn't, and that would not be trained: {strangers}. "
+                f"Stage {index} has parameters that the model doesn't, and that would not be trained: {unknown}. "
                 "Build stages from the model's own submodules."
             )
     return stages
 
 
 class Split:
-    """One stage's part of a model. Building it checks the plan, alike on all ranks, and `cut` carries it out.
+    """One stage's part of a model. The constructor checks the plan, in the same way on all ranks, and `cut` applies it.
 
-    The other stages' tensors leave `parameters()` and `state_dict()`. As attributes they become meta tensors, so that
-    code such as `self.head.weight.requires_grad_()` still runs on every rank. Parameters of no stage stay on the
-    first. Buffers of no stage, such as a loss's class weights, stay everywhere, and the first stage saves them.
+    The other stages' tensors leave `parameters()` and `state_dict()`. They remain as attributes that hold meta tensors,
+    so that code such as `self.head.weight.requires_grad_()` still runs on every rank.
+    A parameter that no stage uses stays on the first stage.
+    A buffer that no stage uses, such as a loss's class weights, stays on every stage, and the first stage saves it.
     """
 
     def __init__(
@@ -59,10 +60,14 @@ class Split:
         shared: Sequence[Sequence[str]],
         earlier: list[list[TensorAttribute]],
     ) -> None:
-        self.model, self.stage, self.count, self.shared = model, stage, count, shared
-        stages, attributes = stages_of(model, count), tensor_attributes(model)
-        members = [set(each.modules()) for each in stages]
-        held = [{*each.parameters(), *each.buffers()} for each in stages]
+        self.model = model
+        self.stage = stage
+        self.count = count
+        self.shared = shared
+        stages = stages_of(model, count)
+        attributes = tensor_attributes(model)
+        members = [set(module.modules()) for module in stages]
+        held = [{*module.parameters(), *module.buffers()} for module in stages]
         self._runs_on = {m: [i for i in range(count) if m in members[i]] for m in model.modules()}
         # A stage may also hold a bare parameter without the module that owns it.
         users = {
@@ -80,7 +85,7 @@ class Split:
         self.ties: list[Tie] = []
         # Persistent buffers that several stages keep.
         self.buffer_ties: list[Tie] = []
-        # Each name that leaves, and a name under which its tensor stays, if it does.
+        # Maps each name that leaves this stage to another name under which its tensor stays, or to None.
         self._foreign: dict[str, str | None] = {}
         self._kept: list[tuple[list[str], bool]] = []
         self._unsaved: list[str] = []
@@ -97,18 +102,22 @@ class Split:
         first = attributes[names[0]]
         stages = tuple(sorted({stage for name in names for stage in users[name]}))
         if first.is_buffer and not stages:
-            stages, kept = tuple(range(self.count)), names
-            self._unsaved += names * (self.stage > 0)
+            stages = tuple(range(self.count))
+            kept = names
+            if self.stage > 0:
+                self._unsaved += names
         else:
             kept = [name for name in names if self.stage in (users[name] or stages[:1] or [0])]
         if len(stages) > 1 and (is_saved or not first.is_buffer):
             (self.buffer_ties if first.is_buffer else self.ties).append(Tie(tuple(names), stages))
         source = min(names, key=lambda name: min(users[name], default=self.count))
-        self._kept += [(kept, attributes[source].value.requires_grad)] * bool(kept)
+        if kept:
+            self._kept.append((kept, attributes[source].value.requires_grad))
         stand_in = torch.empty(first.value.shape, dtype=first.value.dtype, device="meta")
         stand_in = stand_in if first.is_buffer else nn.Parameter(stand_in, attributes[source].value.requires_grad)
         for name in (name for name in names if name not in kept):
-            self._foreign[name], self._stand_ins[name] = kept[0] if kept else None, stand_in
+            self._foreign[name] = kept[0] if kept else None
+            self._stand_ins[name] = stand_in
 
     def _check_fsdp(self, attributes: dict[str, TensorAttribute], users: dict[str, list[int]]) -> None:
         stages_of_unit: dict[object, list[int]] = {}
@@ -144,7 +153,10 @@ class Split:
         vars(self.model)[_ATTRIBUTE] = self
 
     def _free_fsdp(self, module: nn.Module) -> None:
-        """FSDP2 holds on to its shards' memory, and expects to find its own DTensors whenever the model is moved."""
+        """Free the shards of an FSDP2 module that belongs to another stage.
+
+        FSDP2 keeps references to the shards' memory, and expects to find its own DTensors whenever the model is moved.
+        """
         storages = [local(p).untyped_storage() for p in module.parameters() if is_dtensor(p) and not p.is_meta]
         module._apply(lambda tensor: torch.empty_like(tensor, device="meta") if is_dtensor(tensor) else tensor)
         self._known_to_fsdp |= {
@@ -157,7 +169,7 @@ class Split:
 
     @contextmanager
     def whole_model(self) -> Iterator[None]:
-        """A context in which the model lists all its tensors again, the other stages' as meta tensors."""
+        """Make the model list all its tensors again inside this block. The other stages' tensors are meta tensors."""
         for name in self._foreign:
             attribute = self._attributes[name]
             attribute.registry[attribute.key] = vars(attribute.owner)[attribute.key] = self._stand_in(name)
