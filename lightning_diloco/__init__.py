@@ -23,7 +23,7 @@ __all__ = [
     "load_global_weights",
 ]
 
-# These import Lightning, which takes seconds, so they are loaded at their first use.
+# These classes are loaded at their first use, because they import Lightning, which takes seconds.
 _LAZY = {
     "DiLoCoCallback": "trainer.callback",
     "DiLoCoCheckpoint": "trainer.checkpoint_callback",

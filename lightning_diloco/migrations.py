@@ -1,4 +1,4 @@
-"""Turns the plain values that earlier releases stored into today's. Readers call these, so no other code has to know.
+"""Converts values that earlier releases stored to the current format, so that no other code sees an old format.
 
 A whole bucket of format version 1 is migrated by `store/version1.py`.
 """
@@ -8,12 +8,15 @@ from typing import Any
 
 
 def upgrade_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Release 0.1.0 may store no merge and means the mean. Before 0.3.0, no rule had a brake."""
+    """Fill in the settings that earlier releases did not store.
+
+    Release 0.1.0 may store no `merge`, which stands for "mean". Before 0.3.0, no rule had a brake.
+    """
     return {**stored, "merge": stored.get("merge", "mean"), "brake": stored.get("brake", False)}
 
 
 def upgrade_outer_state(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Fill in what earlier releases lack of the values that `engine.state.export` gives."""
+    """Fill in the values of `engine.state.export` that earlier releases did not store."""
     steps = stored["steps"]
     defaults = {
         "ended_at": 0,
@@ -31,15 +34,16 @@ def upgrade_outer_state(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def upgrade_outer_loop_dict(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """For the result of `OuterLoop.state_dict()`."""
+    """Convert a stored `OuterLoop.state_dict()` to the current format."""
     layout = {"merge": "mean", **stored["layout"]}
     return {**stored, "layout": layout, "values": upgrade_outer_state(stored["values"])}
 
 
 def parameter_order(optimizer: Mapping[str, Any], stepped: Sequence[str], stages: int) -> list[list[str]] | None:
-    """Return the names in each of a saved optimizer's groups, or None if they can't be known.
+    """Return the parameter names in each of a saved optimizer's groups, or None if they can't be known.
 
-    Release 0.1.0 stored no order. But an unsplit optimizer listed the parameters that it `stepped` in order.
+    Release 0.1.0 stored no order. For an optimizer that was not split, the order can be recovered from `stepped`,
+    which names the stepped parameters in the optimizer's own order.
     """
     if optimizer.get("order"):
         return optimizer["order"]

@@ -1,4 +1,4 @@
-"""Names of tensors: matched whichever model was compiled or wrapped, and listed in messages."""
+"""Matches tensor names across compiled and wrapped models, and lists names in messages."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -13,7 +13,10 @@ def _unwrapped(name: str) -> str:
 
 
 class NameMatcher:
-    """Spells any name as `names` do. One that they lack stays as it is."""
+    """Translates a tensor's name to its spelling in `names`, ignoring the parts that wrappers add, such as `_orig_mod`.
+
+    A name that has no match in `names` is returned unchanged.
+    """
 
     def __init__(self, names: Iterable[str]) -> None:
         self._names = {_unwrapped(name): name for name in names}
@@ -25,7 +28,7 @@ class NameMatcher:
         return _unwrapped(name) in self._names
 
     def rename_keys(self, named: Mapping[str, Any]) -> Any:
-        """A copy of the same class, so that a `state_dict` keeps its metadata."""
+        """Return a copy with translated keys. The copy has the same class, so a `state_dict` keeps its metadata."""
         result: Any = copy(named)
         result.clear()
         result.update({self(name): value for name, value in named.items()})
@@ -33,5 +36,7 @@ class NameMatcher:
 
 
 def listed(names: Iterable[str], most: int = 5) -> str:
-    every = sorted(names)
-    return ", ".join(every[:most]) + f" and {len(every) - most} more" * (len(every) > most)
+    """Join the sorted names for a message. If there are more than `most`, only count the rest."""
+    ordered = sorted(names)
+    shown = ", ".join(ordered[:most])
+    return f"{shown} and {len(ordered) - most} more" if len(ordered) > most else shown

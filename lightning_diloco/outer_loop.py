@@ -28,14 +28,15 @@ from lightning_diloco.store.options import StoreExchange, check_exchange
 
 
 class OuterLoop:
-    """DiLoCo for a plain PyTorch loop. Build it on every rank, after the process group.
+    """DiLoCo for a plain PyTorch loop. Build it on every rank, after the process group is initialised.
 
-    `optimizers` are the inner ones: a replica that diverges has their state reset. `options` are those of
-    `DiLoCoStrategy` from `sync_every` to `tune`. With several ranks a replica, average the gradients
-    over `replica_context` before each inner step.
+    `optimizers` are the inner optimizers. Their state is reset when this replica diverges.
+    `options` are the options of `DiLoCoStrategy` from `sync_every` to `tune`.
+    If a replica has several ranks, average the gradients over `replica_context` before each inner step.
 
-    With `exchange` the whole job is one replica, and it joins the run here. `steps` then follows the run and can jump:
-    go by it for the learning rate, and loop until it reaches the last step or `is_ending` is true.
+    With `exchange`, the whole job is one replica, and the constructor joins the run.
+    `steps` then follows the run and can jump ahead, so compute the learning rate from it.
+    Train until `steps` reaches the last step or `is_ending` is true.
     """
 
     def __init__(
@@ -53,9 +54,11 @@ class OuterLoop:
         if unknown := sorted(options.keys() - Settings.option_names()):
             raise TypeError(f"OuterLoop has no option {', '.join(unknown)}. Check the spelling.")
         check_exchange(exchange)
-        inner, settings = _inner_optimizers(optimizers), Settings.from_options(**options)
+        inner = _inner_optimizers(optimizers)
+        settings = Settings.from_options(**options)
         check_timeout(timeout)
-        topology = Topology(world_size=world()[1], ranks_per_replica=world()[1] if exchange else ranks_per_replica)
+        _, world_size = world()
+        topology = Topology(world_size=world_size, ranks_per_replica=world_size if exchange else ranks_per_replica)
         groups = build_groups(topology, settings, timeout, "nccl", "settings and models", describe_model(model))
         if not ddp_ranks(model) <= set(groups.replica.ranks):
             raise ValueError(
@@ -68,13 +71,14 @@ class OuterLoop:
             parameters = describe_parameters(model, groups)
             self._loop = build_loop(model, parameters, inner, groups, settings, exchange, FrontEnd())
             self._until_finish = stack.pop_all()
-        self.replica, self.num_replicas = self._loop.transport.replica, self._loop.transport.replicas
+        self.replica = self._loop.transport.replica
+        self.num_replicas = self._loop.transport.replicas
         self.replica_context = groups.replica
         self._manual_loop = ManualLoop(self._loop, on_uneven="Call `step` also where you skip the optimizer's.")
 
     @property
     def metrics(self) -> dict[str, float]:
-        """Those of the latest round, under the names that a Trainer logs."""
+        """The latest round's metrics, under the names that a Trainer logs."""
         return self._manual_loop.metrics
 
     @property
@@ -83,11 +87,14 @@ class OuterLoop:
 
     @property
     def is_ending(self) -> bool:
-        """Whether a site has ended the run, so that this one should call `finish`."""
+        """Whether another site has ended the run. If so, call `finish`."""
         return self._loop.is_ending
 
     def step(self, loss: Tensor | float | None = None, *, samples: int = 1) -> bool:
-        """Call after each inner step. Returns whether the global weights moved. Sites are weighed by `samples`."""
+        """Count an inner step, and return whether the global weights moved. Call it after each inner step.
+
+        `samples` is the number of samples in the step. In a run of several sites, it weights this site's update.
+        """
         self._manual_loop.require_local_weights("step")
         if not isinstance(loss, Tensor | Real | None):
             raise TypeError(f"`loss` must be a tensor, a number or None, but is {loss!r}.")
@@ -102,41 +109,42 @@ class OuterLoop:
         self._until_finish.close()
 
     def global_weights(self) -> AbstractContextManager[None]:
-        """A context in which the model holds the global weights, for evaluation."""
+        """Return a context in which the model holds the global weights, for evaluation."""
         return self._manual_loop.global_weights()
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's outer state and local weights. Call it on every rank, and keep one for each."""
+        """Return this rank's outer state and local weights. Call it on every rank, and store every rank's result."""
         if _is_called_by_fabric() and (self._loop.groups.world.size > 1 or self._loop.transport.is_site):
             raise RuntimeError(
-                "`fabric.save` can't keep an OuterLoop: it writes only the first rank's state, and a site can load "
-                'none. Use `Fabric(strategy="diloco")` in its place, or `torch.save` its `state_dict()` on each rank.'
+                "`fabric.save` can't keep an OuterLoop: it writes only the first rank's state, and a site can't load "
+                'a saved state at all. Use `Fabric(strategy="diloco")` instead of an OuterLoop, or `torch.save` its '
+                "`state_dict()` on each rank."
             )
         return state.to_dict(self._loop)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Continue from this rank's `state_dict()`, under the same layout."""
+        """Continue from this rank's `state_dict()`. The layout must be the one that it was saved with."""
         self._loop.check_can_rewind()
         state.from_dict(self._loop, state_dict)
 
 
 def _is_called_by_fabric() -> bool:
-    """`fabric.save` tells an object nothing but to give its `state_dict`."""
+    """Return whether Fabric has called `state_dict`. Only the call stack shows this: `fabric.save` has no hook."""
     caller = inspect.stack(context=0)[2].frame.f_globals.get("__name__", "")
     return caller.startswith(("lightning.fabric.strategies.", "lightning_fabric.strategies."))
 
 
 def _inner_optimizers(given: Any) -> list[Optimizer]:
-    # Fabric wraps optimizers, and hooks belong on the one that steps.
-    each = given if isinstance(given, Iterable) else [given]
-    inner: list[Any] = [getattr(optimizer, "optimizer", optimizer) for optimizer in each]
+    optimizers = given if isinstance(given, Iterable) else [given]
+    # Fabric wraps optimizers. Hooks belong on the optimizer inside the wrapper, which makes the step.
+    inner: list[Any] = [getattr(optimizer, "optimizer", optimizer) for optimizer in optimizers]
     if not all(isinstance(optimizer, Optimizer) for optimizer in inner):
         raise TypeError(f"`optimizers` must be an optimizer or a list of them, but is {given!r}.")
     return inner
 
 
 def _sample_count(samples: Any) -> Any:
-    """As a plain number, which a site can put into its records."""
+    """Check `samples`, and return it as a plain number, which a site can write into its records."""
     count = samples.item() if isinstance(samples, Tensor | np.generic) and math.prod(samples.shape) == 1 else samples
     if not isinstance(count, int | float) or not 0 <= count < math.inf:
         raise ValueError(f"`samples` must be a number of at least 0, but is {samples!r}.")

@@ -1,6 +1,6 @@
-"""How the package changes other libraries' objects: by a subclass where it can, and else by a patch from one table.
+"""The ways in which the package changes other libraries' objects: a subclass where possible, otherwise a `Patch`.
 
-tests/test_patches.py has a test for each entry of the table, which fails when the library no longer works that way.
+tests/test_patches.py has a test for each `Patch`, which fails when the library no longer works as the patch expects.
 """
 
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ from functools import update_wrapper
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-# Gives a context in which a method is to run.
+# A function that returns the context in which a method is to run.
 Around = Callable[[], AbstractContextManager[object]]
 
 _MISSING = object()
@@ -62,14 +62,15 @@ class Patch(Enum):
         vars(owner)[self.attribute] = value
 
     def replace(self, owner: object, value: object) -> AbstractContextManager[None]:
+        """Return a context in which the attribute has another value."""
         return replaced(owner, self.attribute, value)
 
     def wrap(self, owner: object, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
-        """Replace a method by `wrapper`, which is called with that method and then its arguments."""
+        """Return a context in which the method is replaced by a call of `wrapper(method, *args, **kwargs)`."""
         return self.replace(owner, _WrappedMethod(owner, self.attribute, wrapper))
 
     def surround(self, owner: object, around: Around) -> AbstractContextManager[None]:
-        """Make a method run in the context that `around` gives."""
+        """Return a context in which every call of the method runs inside `with around()`."""
 
         def call_inside(method: Callable[..., T], *args: Any, **kwargs: Any) -> T:
             with around():
@@ -79,7 +80,10 @@ class Patch(Enum):
 
 
 class _WrappedMethod:
-    """Users copy and pickle their modules and callbacks. The copy gets the plain method in place of this."""
+    """A method that `Patch.wrap` has replaced.
+
+    Users copy and pickle their modules and callbacks. Such a copy gets the original method instead of this object.
+    """
 
     def __init__(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
         self._method = getattr(owner, name)
@@ -98,14 +102,14 @@ class _WrappedMethod:
 
 
 def has_own_attribute(owner: object, name: str) -> bool:
-    """Whether the object itself has the attribute, as opposed to its class or to `Patch.wrap`."""
+    """Return whether the attribute is set on the instance itself, and not by its class or by `Patch.wrap`."""
     value = vars(owner).get(name, _MISSING)
     return value.hides_own_attribute if isinstance(value, _WrappedMethod) else value is not _MISSING
 
 
 @contextmanager
 def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Give an object's attribute another value for a while. For another library's object, use a `Patch`."""
+    """Give an attribute another value inside the context. For another library's object, use a `Patch` instead."""
     before = vars(owner).get(name, _MISSING)
     vars(owner)[name] = value
     try:
@@ -120,8 +124,8 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
 def with_overrides(stock: T, mixin: type, **class_attributes: object) -> T:
     """Return an instance of a subclass of `stock`'s class, with the methods of `mixin` and the state of `stock`.
 
-    The subclass is made here, because the base depends on Lightning's namespace and may be the user's own subclass.
-    Both objects share one `__dict__`. A copy or a pickle of the new one is a stock object.
+    The subclass is built at run time, because its base depends on Lightning's namespace and may be the user's class.
+    Both objects share one `__dict__`. A copy or a pickle of the returned object has the class of `stock`.
     """
     base = type(stock)
 
@@ -136,7 +140,7 @@ def with_overrides(stock: T, mixin: type, **class_attributes: object) -> T:
 
 @contextmanager
 def overriding(owner: object, name: str, mixin: type, **class_attributes: object) -> Iterator[None]:
-    """Let an attribute of `owner`, such as a Trainer's loop, be `with_overrides` of its present value."""
+    """Add the methods of `mixin` to an attribute of `owner`, such as a Trainer's loop, inside the context."""
     stock = getattr(owner, name)
     setattr(owner, name, with_overrides(stock, mixin, **class_attributes))
     try:

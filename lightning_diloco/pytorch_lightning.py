@@ -1,4 +1,4 @@
-"""The package for code that imports `pytorch_lightning`. Importing it registers the strategy names there."""
+"""The public classes for code that uses `pytorch_lightning`. Importing this registers the strategy names there."""
 
 import lightning
 import pytorch_lightning as pl
@@ -28,7 +28,7 @@ if pl.__version__.split(".")[:2] != _RELEASE:
     )
 
 
-# mypy takes the mixins for subclasses of the other namespace's classes.
+# The ignores are needed because mypy sees the mixins as subclasses of the classes in `lightning.pytorch`.
 class DiLoCoCallback(CallbackMixin, pl.Callback):  # type: ignore[misc]
     __doc__ = CallbackMixin.__doc__
 

@@ -1,4 +1,4 @@
-"""Registers the strategy names as soon as Lightning is imported, and never imports it for that."""
+"""Registers the strategy names as soon as the user imports Lightning, without importing Lightning first."""
 
 import warnings
 from importlib import import_module
@@ -8,12 +8,12 @@ from wrapt import register_post_import_hook
 
 from lightning_diloco.patches import Patch
 
-# Importing each of these registers its names with `lightning`.
+# Importing these modules registers the strategy names with `lightning`.
 _FOR_LIGHTNING = ("lightning_diloco.trainer.strategy", "lightning_diloco.fabric")
 
 
 def register_when_imported() -> None:
-    """At once for a package that is imported already."""
+    """Register the names with each Lightning package when it is imported, or now if it has been imported already."""
     register_post_import_hook(_with_lightning, "lightning")
     register_post_import_hook(_with_pytorch_lightning, "pytorch_lightning")
 
@@ -24,10 +24,12 @@ def _with_lightning(_: ModuleType) -> None:
 
 
 def _with_pytorch_lightning(_: ModuleType) -> None:
-    # Both write their messages to the logger of the one that was imported last, which our import must not change.
+    # Both Lightning packages write their messages to the logger of whichever was imported last.
+    # The import below also imports `lightning`, and must not change that logger.
     messages = import_module("lightning_utilities.core.rank_zero")
     try:
         with Patch.MESSAGE_LOGGER.replace(messages, messages.log):
             import_module("lightning_diloco.pytorch_lightning")
-    except ImportError as error:  # of another version, which this program may not even train with
+    except ImportError as error:
+        # The two packages' versions differ. Only warn, because the program may not train with `pytorch_lightning`.
         warnings.warn(f'`strategy="diloco"` is not available to `pytorch_lightning`. {error}', stacklevel=1)

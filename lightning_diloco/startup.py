@@ -43,7 +43,10 @@ def connect_ranks(strategy: Any, layout: Layout, topology: Topology, settings: S
 def build_groups(
     topology: Topology, settings: Settings, timeout: timedelta, inner_backend: str, what: str, shared: Mapping[str, Any]
 ) -> Groups:
-    """The ranks must agree on `settings` and on `shared`. If they don't, the error calls the two `what`."""
+    """Build the process groups, and check that all ranks have the same `settings` and `shared` values.
+
+    `what` names these values in the error message.
+    """
     unbind_world(topology, settings.outer_backend)
     agree = partial(require_same, what, settings.of_job() | dict(shared))
     return Groups(
@@ -60,7 +63,10 @@ def build_loop(
     store: StoreExchange | None,
     front_end: FrontEnd,
 ) -> Loop:
-    """Collective. The caller restores the loop's state, if there is any, and then calls `Loop.join`."""
+    """Build the outer loop and its transport. Every rank must call this.
+
+    The caller then restores the loop's saved state, if there is any, and calls `Loop.join`.
+    """
 
     def build_transport(settings: Settings) -> Transport:
         if store is None:

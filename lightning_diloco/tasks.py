@@ -18,14 +18,14 @@ _current: ContextVar["Task[Any] | None"] = ContextVar("current task", default=No
 
 
 class Cancelled(BaseException):
-    """Unwinds a task whose result is no longer wanted."""
+    """Raised inside an abandoned task to end it."""
 
 
 class Task(Future[T]):
-    """The result of an action that starts at once, on a thread of its own.
+    """Starts an action on a thread of its own, and holds the action's result.
 
-    The thread is a daemon, so that a process can exit while a peer or its storage hangs.
-    That rules out the standard library's thread pool, which joins its threads at exit.
+    The thread is a daemon, so that the process can exit while a peer or the storage hangs.
+    The standard library's thread pool can't be used, because it joins its threads at exit.
     """
 
     def __init__(self, action: Callable[[], T], name: str = "diloco-storage") -> None:
@@ -68,7 +68,7 @@ def pause(seconds: float = 0) -> None:
 
 
 def note_stall(is_stalled: bool) -> None:
-    """Set `is_stalled` of the task that is running, if any."""
+    """Set `is_stalled` on the task that calls this. Outside a task, do nothing."""
     if task := _current.get():
         task.is_stalled = is_stalled
 
@@ -87,7 +87,7 @@ class LongWait:
         return time.monotonic() - self._began_at
 
     def report_if_due(self, purpose: str) -> None:
-        """`purpose` completes the sentence "... has waited 30 s"."""
+        """Log the wait if a report is due. `purpose` completes the sentence "... has waited 30 s"."""
         seconds = self.seconds
         if seconds >= self._due_seconds:
             self._due_seconds = 2 * seconds

@@ -1,6 +1,7 @@
-"""Refuses an optimizer that steps a synced model past Fabric, because its steps would never lead to a sync.
+"""Detects an optimizer that steps a synced model without Fabric, because such steps would never lead to a sync.
 
-Fabric has never seen such an optimizer, so this takes torch's global hook. It is removed when the last run finishes.
+Fabric doesn't know of such an optimizer, so this module uses torch's global step hook.
+The hook is removed when the last run finishes.
 """
 
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-# All runs share one hook. A hook for each would have to be removed by the garbage collector, in the middle of a step.
+# All runs share one hook. With one hook per run, the garbage collector could remove a hook in the middle of a step.
 _checks: "WeakKeyDictionary[Any, Callable[[Any, Optimizer], None]]" = WeakKeyDictionary()
 _handles: list[RemovableHandle] = []
 

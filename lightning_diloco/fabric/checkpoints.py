@@ -29,33 +29,41 @@ from lightning_diloco.names import listed
 from lightning_diloco.storage.folder import Folder
 from lightning_diloco.storage.records import check_version
 
-# The key of {"version", "keys", "models", "optimizers"} in a .ckpt: which entries are the user's, and what they were.
+# The key under which a .ckpt stores {"version", "keys", "models", "optimizers"}.
+# That table says which entries are the user's, and which of those are models and optimizers.
 CONTENTS = "diloco_fabric"
 VERSION = 1
-# Puts plain values into a state as Fabric does, and returns the remainder.
+# A function that loads entries into the user's state as Fabric does, and returns the entries that are left over.
 Apply = Callable[[dict[str, Any], Any], dict[str, Any]]
 
 
 class FabricCheckpoints:
     def __init__(self, strategy: OpenFabricStrategy, run: FabricRun) -> None:
-        self._strategy, self._run, self._world = strategy, run, run.groups.world
+        self._strategy = strategy
+        self._run = run
+        self._world = run.groups.world
         self._saver = Saver(self._world, run.groups.timeout)
         self.loader_generators: list[torch.Generator] = []
 
-    def _synced(self, state: Mapping[str, Any]) -> tuple[list[str], list[str]]:
-        """The keys of the trained models or parts of them, and those of their optimizers."""
+    def _synced_keys(self, state: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+        """Return the keys in `state` of the trained models (or their submodules), and the keys of their optimizers."""
         tracked = self._run.tracked
-        trained, inner = [p for model in tracked.trained for p in model.parameters()], tracked.inner
+        trained = [parameter for model in tracked.trained for parameter in model.parameters()]
+        inner = tracked.inner
         models = [
-            key for key, its in state.items() if isinstance(its, nn.Module) and overlap(its.parameters(), trained)
+            key for key, value in state.items() if isinstance(value, nn.Module) and overlap(value.parameters(), trained)
         ]
-        return models, [key for key, its in state.items() if any(its is optimizer for optimizer in inner)]
+        optimizers = [key for key, value in state.items() if any(value is optimizer for optimizer in inner)]
+        return models, optimizers
 
     def save(self, url: str, state: dict[str, Any], storage_options: Any, filters: dict[str, Any]) -> None:
-        """With the trained models and an optimizer in `state`, the save is one to resume from."""
-        run, (models, optimizers) = self._run, self._synced(state)
+        """Save `state`. A run can resume from the save if `state` has all trained models and an optimizer."""
+        run = self._run
+        models, optimizers = self._synced_keys(state)
         run.meet(SAVE)
-        reserved = {KEY, CONTENTS, "optimizer_states", *["state_dict"] * (models not in ([], ["state_dict"]))}
+        reserved = {KEY, CONTENTS, "optimizer_states"}
+        if models not in ([], ["state_dict"]):
+            reserved.add("state_dict")
         if taken := reserved & state.keys():
             raise ValueError(f"DiLoCo's checkpoints use the keys {listed(taken)} themselves. Rename those entries.")
         held = {id(parameter) for key in models for parameter in state[key].parameters()}
@@ -69,14 +77,16 @@ class FabricCheckpoints:
         self._warn_of_gaps(values, bool(models), bool(optimizers), is_resumable)
 
         own = {key: value for key, value in values.items() if key not in optimizers}
-        # The first rank's optimizers let any strategy load the file.
+        # Unless their state is split, the first rank's optimizers go into the file too, so any strategy can load it.
         is_split = run.loop is not None and run.replica.splits_optimizer
         main = weights | (own if is_split else values)
         contents = {"version": VERSION, "keys": list(main), "models": models, "optimizers": optimizers}
-        main |= {CONTENTS: contents} | ({"state_dict": _joined(weights)} if models else {})
+        main[CONTENTS] = contents
+        if models:
+            main["state_dict"] = _joined(weights)
         to_save = SaveContents(
             step=run.steps,
-            # `inspect` and `export` read the step under the name that every checkpoint gives it.
+            # The `inspect` and `export` commands read the step from "global_step", as in a Trainer's checkpoint.
             main={"global_step": run.steps} | main,
             settings=(run.loop or run).settings,
             replica=run.replica if run.loop else None,
@@ -84,7 +94,7 @@ class FabricCheckpoints:
             optimizers=[state[key] for key in optimizers],
             optimizer_states=[state[key].state_dict() for key in optimizers] if is_resumable else None,
             own_entries={},
-            progress=lambda: self._progress(own, self._first_names(state, models)),
+            progress=lambda: self._progress(own, self._first_parameter_names(state, models)),
         )
         try:
             self._saver.save(to_save, url, storage_options)
@@ -92,13 +102,14 @@ class FabricCheckpoints:
             self._saver.abandon()
 
     def _global_weights(self, models: dict[str, Any], filters: dict[str, Any]) -> dict[str, Any]:
-        """Only the first rank's are written."""
+        """Return a host copy of the global weights on the first rank, which writes them, and {} on other ranks."""
         run = self._run
         with run.global_weights() if models and run.groups.position.replica == 0 else nullcontext():
             values = partial(self._strategy.plain_values, models, filters)
             return run_or_raise(self._world, lambda: {} if self._world.rank else _on_host(values()))
 
     def _warn_of_gaps(self, values: dict[str, Any], has_models: bool, has_optimizers: bool, is_resumable: bool) -> None:
+        """Warn if the save lacks something that the user probably expects in it."""
         loop = self._run.loop
         if loop is None:
             return
@@ -122,8 +133,12 @@ class FabricCheckpoints:
                 "the optimizer themselves into the state, to save the global weights and all that a resume needs."
             )
 
-    def _first_names(self, state: Mapping[str, Any], models: list[str]) -> dict[str, str]:
-        """Several models are named by the order of their `fabric.setup`, which a resumed script must keep."""
+    def _first_parameter_names(self, state: Mapping[str, Any], models: list[str]) -> dict[str, str]:
+        """Return the name of each model's first parameter.
+
+        With several models, the names depend on the order of the `fabric.setup` calls.
+        A resume compares the names to check that the script has kept that order.
+        """
         names = {id(item.parameter): item.name for item in self._run.replica.parameters}
         return {key: next(names[id(p)] for p in state[key].parameters() if id(p) in names) for key in models}
 
@@ -134,21 +149,22 @@ class FabricCheckpoints:
             "site": self._run.layout.site,
             "precision": self._strategy.precision.state_dict(),
             "random": random_state.capture(self._run.device, self.loader_generators),
-            # Both are the user's loop's to restore.
+            # The user's own loop must restore these two.
             "data": None,
             "requires_grad": {},
         }
 
     def load_raw(self, url: str, target: nn.Module | Optimizer, trusted: bool, apply: Apply) -> dict[str, Any]:
-        """Not collective."""
+        """Load a file into a single model or optimizer. This is not a collective: a rank may call it alone."""
         return self._apply(_read(*self._saver.folder(url), trusted), target, apply)
 
     def load(self, url: str, state: dict[str, Any] | None, trusted: bool, apply: Apply) -> dict[str, Any]:
         self._run.meet("`fabric.load`")
         folder, name = self._saver.following_link(url)
         found = on_first_rank(self._world, partial(search.starting_at, folder, name), f"look for {url}")
-        # Weights alone need no side folder, and must be the ones that were asked for.
-        may_resume = found[0].side is not None and any(isinstance(its, Optimizer) for its in (state or {}).values())
+        # Without an optimizer, only weights are loaded. That needs no side folder, and never uses an older save.
+        has_optimizer = any(isinstance(value, Optimizer) for value in (state or {}).values())
+        may_resume = found[0].side is not None and has_optimizer
         source = self._open(search.first_sound(found, self._world), trusted) if may_resume else None
         read: dict[str, Any] = {}
         if source is None:
@@ -158,7 +174,8 @@ class FabricCheckpoints:
             return self._apply(main, state, apply)
         contents = main[CONTENTS]
         check_version(contents["version"], url, VERSION)
-        entries, needed = {key: main[key] for key in contents["keys"]}, contents["models"] + contents["optimizers"]
+        entries = {key: main[key] for key in contents["keys"]}
+        needed = contents["models"] + contents["optimizers"]
         entries |= source.progress["values"] if source else {}
         if source and state and all(isinstance(state.get(key), nn.Module | Optimizer) for key in needed):
             return self._resume(source, entries, state, apply)
@@ -170,59 +187,74 @@ class FabricCheckpoints:
         return self._apply(entries, state, apply)
 
     def _apply(self, entries: dict[str, Any], state: Any, apply: Apply) -> dict[str, Any]:
-        for optimizer in state.values() if isinstance(state, dict) else [state]:
-            if isinstance(optimizer, Optimizer) and hasattr(optimizer, "owned_range"):
+        targets = state.values() if isinstance(state, dict) else [state]
+        for target in targets:
+            if isinstance(target, Optimizer) and hasattr(target, "owned_range"):
                 raise RuntimeError(
-                    "ZeRO-1 has split this optimizer's state, which can't take a whole one any more. "
+                    "ZeRO-1 has split this optimizer's state, so a whole state can't be loaded into it any more. "
                     "Load it before the first forward pass."
                 )
         with self._run.loading_weights():
             return apply(entries, state)
 
     def _open(self, found: search.Candidate, trusted: bool) -> SaveSource:
-        run, sources = self._run, []
-        to = ResumeTarget(run.layout, run.groups, run.settings, will_train=True)
-        gather_from_storage(self._world, lambda: sources.append(SaveSource(to, found, trusted)), f"read {found.url}")
+        run = self._run
+        sources: list[SaveSource] = []
+        target = ResumeTarget(run.layout, run.groups, run.settings, will_train=True)
+        gather_from_storage(
+            self._world, lambda: sources.append(SaveSource(target, found, trusted)), f"read {found.url}"
+        )
         self._saver.note_resumed(found.url, found.manifest)
         return sources[0]
 
     def _resume(
         self, source: SaveSource, entries: dict[str, Any], state: dict[str, Any], apply: Apply
     ) -> dict[str, Any]:
-        """Before `fabric.setup`, the local weights and the optimizers' state wait for the start of training."""
-        run, progress, contents = self._run, source.progress, source.checkpoint[CONTENTS]
+        """Resume the run from a save, and return the entries that `state` has no key for.
+
+        If this comes before `fabric.setup`, the local weights and the optimizers' state load when training starts.
+        """
+        run = self._run
+        progress = source.progress
+        contents = source.checkpoint[CONTENTS]
         run.check_can_resume()
-        models, keys = {key: state[key] for key in contents["models"]}, contents["optimizers"]
-        optimizers, saved = [state[key] for key in keys], source.checkpoint["optimizer_states"]
+        models = {key: state[key] for key in contents["models"]}
+        keys = contents["optimizers"]
+        optimizers = [state[key] for key in keys]
+        saved = source.checkpoint["optimizer_states"]
         rest = {key: value for key, value in state.items() if key not in keys}
         entries = {key: value for key, value in entries.items() if key not in keys}
         remainder = apply(entries, rest)
         state.update(rest)
-        for key, optimizer, its in zip(keys, optimizers, saved, strict=True):
-            _load_groups(key, optimizer, its["extras"]["param_groups"])
+        for key, optimizer, saved_optimizer in zip(keys, optimizers, saved, strict=True):
+            _load_groups(key, optimizer, saved_optimizer["extras"]["param_groups"])
         if progress["precision"]:
             self._strategy.precision.load_state_dict(progress["precision"])
         if progress["site"] and run.layout.site and progress["site"][0] != run.layout.site[0]:
             source.losses.append(f"this site's own state, since site {progress['site'][0]} saved it")
         run.resume(partial(self._restore, source, models, optimizers), source.manifest.step if source.manifest else 0)
-        if self._synced(models | {key: state[key] for key in keys}) == (list(models), keys):
+        if self._synced_keys(models | {key: state[key] for key in keys}) == (list(models), keys):
             run.start()
         if "random" in progress:
             random_state.restore(progress["random"], run.device, self.loader_generators)
         return remainder
 
     def _restore(self, source: SaveSource, models: dict[str, Any], optimizers: list[Optimizer], loop: Loop) -> None:
-        run, replica = self._run, self._run.replica
-        then, now = source.progress["first_names"], self._first_names(models, self._synced(models)[0])
+        run = self._run
+        replica = self._run.replica
+        then = source.progress["first_names"]
+        now = self._first_parameter_names(models, self._synced_keys(models)[0])
         if then != now:
             raise ValueError(
                 f"{source.url} was saved with other trained models, or with another order of `fabric.setup`: their "
                 f"first parameters were {then}, and are {now}. Set them up as that run did."
             )
-        written = [name for key in models for name in _differing(models[key], source.checkpoint.get(key, {}))]
+        written = [
+            name for key in models for name in _differing_parameters(models[key], source.checkpoint.get(key, {}))
+        ]
         if written:
             source.losses.append(f"what has been written to {listed(written)} since `fabric.load`")
-        # The loop may have changed the learning rate since `fabric.load`.
+        # Keep the current parameter groups, because the script may have changed the learning rate since `fabric.load`.
         for optimizer, saved in zip(optimizers, source.checkpoint["optimizer_states"], strict=True):
             saved["extras"]["param_groups"] = optimizer.state_dict()["param_groups"]
         gather_or_raise(self._world, lambda: source.load_optimizers(replica, optimizers))
@@ -234,14 +266,15 @@ class FabricCheckpoints:
 
 
 def _read(folder: Folder, name: str, trusted: bool) -> dict[str, Any]:
-    data, url = folder.read(name), folder.url(name)
+    data = folder.read(name)
+    url = folder.url(name)
     # torch.load doesn't check the archive's own checksums.
     if not pickles.is_intact(data):
         raise ValueError(f"{url} is damaged, or is no checkpoint.")
     return pickles.loads(data, url, trusted)
 
 
-def _differing(model: nn.Module, saved: Mapping[str, Tensor]) -> list[str]:
+def _differing_parameters(model: nn.Module, saved: Mapping[str, Tensor]) -> list[str]:
     named = unwrapped(model).named_parameters()
     return [name for name, p in named if name in saved and not torch.equal(p, saved[name].to(p))]
 
@@ -252,19 +285,22 @@ def _load_groups(key: str, optimizer: Optimizer, saved: list[dict[str, Any]]) ->
             f"The saved optimizer {key!r} has {len(saved)} parameter groups, and this one has "
             f"{len(optimizer.param_groups)}. Build the same groups before `fabric.load`."
         )
-    for group, its in zip(optimizer.param_groups, saved, strict=True):
-        group.update({name: value for name, value in its.items() if name not in ("params", "param_names")})
+    for group, saved_group in zip(optimizer.param_groups, saved, strict=True):
+        group.update({name: value for name, value in saved_group.items() if name not in ("params", "param_names")})
 
 
 def _joined(weights: dict[str, Any]) -> dict[str, Any]:
-    """What `load_global_weights` gives: one model's own names, or each model's after its key."""
+    """Join the models' weights into the one `state_dict` that `load_global_weights` returns.
+
+    A single model keeps its own names. With several models, each name starts with its model's key.
+    """
     if len(weights) == 1:
         return next(iter(weights.values()))
     return {f"{key}.{name}": value for key, named in weights.items() for name, value in named.items()}
 
 
 def _on_host(values: dict[str, Any]) -> dict[str, Any]:
-    """A copy that keeps ties and metadata, and takes no memory on the device."""
+    """Return a deep copy whose tensors are in host memory. Tied tensors stay tied, and metadata is kept."""
     by_memory: dict[tuple[object, ...], Tensor] = {}
     copies: dict[int, Tensor] = {}
 
@@ -279,4 +315,5 @@ def _on_host(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _address(tensor: Tensor) -> int:
+    """Return the address of a dense, contiguous tensor's data, or 0 for any other tensor."""
     return tensor.data_ptr() if tensor.layout == torch.strided and tensor.is_contiguous() else 0

@@ -1,4 +1,4 @@
-"""The private parts of Fabric's DDPStrategy."""
+"""Every use of Fabric's private names."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -17,14 +17,14 @@ class _NoSync(_BackwardSyncControl):
 
 
 class OpenFabricStrategy(DDPStrategy):
-    """DDPStrategy for any wrapper that has `no_sync`, with public names for what it keeps private."""
+    """A DDPStrategy that works with any model wrapper that has `no_sync`, and has public names for private parts."""
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self._backward_sync_control = _NoSync()
 
     def connect(self) -> None:
-        """Start the default process group. The ranks are known by now."""
+        """Start the default process group. This is called once the ranks are known."""
         raise NotImplementedError
 
     @override
@@ -37,10 +37,10 @@ class OpenFabricStrategy(DDPStrategy):
         return {"device_ids": self._determine_ddp_device_ids(), **self._ddp_kwargs}
 
     def plain_values(self, state: dict[str, Any], filters: dict[str, Callable[[str, Any], bool]]) -> dict[str, Any]:
-        """What `fabric.save` stores of each entry."""
+        """Return each entry of `state` as `fabric.save` would store it, for example a model as its `state_dict`."""
         return self._convert_stateful_objects_in_state(state, filters)
 
 
 def write_counts(model: nn.Module) -> dict[str, int]:
-    """Numbers that rise when a parameter or buffer is written in place."""
+    """Return each parameter's and buffer's version counter, which rises when the tensor is written in place."""
     return {name: tensor._version for name, tensor in (*model.named_parameters(), *model.named_buffers())}

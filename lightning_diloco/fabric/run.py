@@ -1,4 +1,4 @@
-"""Starts, drives and ends the outer loop from what a Fabric loop does anyway."""
+"""Starts, steps and ends the outer loop from the calls that a Fabric training loop makes anyway."""
 
 import sys
 import warnings
@@ -34,23 +34,32 @@ from lightning_diloco.store.options import StoreExchange
 
 
 class FabricRun:
-    """Fabric never says that setting up is over, so the loop starts at the first forward pass that could train."""
+    """The state of DiLoCo training under Fabric.
+
+    Fabric never signals that setup is over, so the outer loop starts at the first forward pass with gradients enabled.
+    """
 
     def __init__(
         self, layout: Layout, settings: Settings, store: StoreExchange | None, groups: Groups, device: torch.device
     ) -> None:
-        self.layout, self.settings, self.store, self.groups, self.device = layout, settings, store, groups, device
+        self.layout = layout
+        self.settings = settings
+        self.store = store
+        self.groups = groups
+        self.device = device
         self.tracked = TrackedObjects()
         self.manual_loop: ManualLoop | None = None
         self.replica: Replica
-        # Puts a checkpoint into the loop before it joins, and the step that this will lead to.
+        # Loads a checkpoint into the loop, before the loop joins the run.
         self._restore: Callable[[Loop], None] | None = None
+        # The step of that checkpoint.
         self._restored_steps = 0
         self._models: list[nn.Module] = []
-        # The loop holds this list, and so sees later optimizers.
+        # The loop shares this list, so it also sees the optimizers that are added later.
         self._inner: list[Optimizer] = []
-        self._count, self._samples = StepCount(), 0
-        # Since the last forward pass. Their gradients are used up.
+        self._step_count = StepCount()
+        self._samples = 0
+        # The optimizers that have stepped since the last forward pass. A save doesn't need their gradients.
         self._have_stepped: set[Optimizer] = set()
         self._at_exit: Finalize | None = None
         self._is_stepping = False
@@ -61,17 +70,24 @@ class FabricRun:
 
     @property
     def steps(self) -> int:
-        return self.loop.steps + self._count.uncounted if self.loop else self._restored_steps
+        return self.loop.steps + self._step_count.uncounted if self.loop else self._restored_steps
 
     def meet(self, occasion: str, flags: Flag = Flag.NONE) -> Flag:
-        """Before a collective of the world, so that a rank which is elsewhere gets an error and not a hang."""
+        """Check that all ranks have come for the same `occasion`, and return the flags that any of them has set.
+
+        Call it before a collective over all ranks, so that a rank which is elsewhere causes an error and not a hang.
+        """
         meet_in_replica(occasion, self.groups.replica)
-        own, loop = Header(occasion, 0), self.loop
+        loop = self.loop
         with explaining_mismatch():
-            return agreed_flags(loop.meet(occasion, flags=flags) if loop else meet(own, self.groups))
+            headers = loop.meet(occasion, flags=flags) if loop else meet(Header(occasion, 0), self.groups)
+        return agreed_flags(headers)
 
     def admit(self) -> None:
-        """Call when the members have changed."""
+        """Bring the run up to date after a model or an optimizer has been added or changed.
+
+        A new optimizer for the same models joins the running loop. A different set of models needs a new loop.
+        """
         bypass.start_checking(self, FabricRun._refuse_bypass)
         if (loop := self.loop) is None:
             return
@@ -83,7 +99,7 @@ class FabricRun:
             return
         if loop.finished:
             self.tracked.retire(self._inner)
-        elif loop.counters.steps_trained or self._count.uncounted:
+        elif loop.counters.steps_trained or self._step_count.uncounted:
             raise RuntimeError(
                 "A model got its optimizer after training had begun, and can't join the syncs. Set up all models and "
                 "optimizers before the first step or `fabric.load`, or call `fabric.strategy.finish()` first."
@@ -93,27 +109,31 @@ class FabricRun:
     def _drop_loop(self) -> None:
         if self.loop:
             self.loop.close()
-        self._forget_exit()
-        self.manual_loop, self._count = None, StepCount()
+        self._cancel_exit_handler()
+        self.manual_loop = None
+        self._step_count = StepCount()
 
     def start(self) -> None:
-        """Unless the loop runs, or nothing is set up to train. Collective."""
+        """Start the outer loop, unless it has started or nothing is set up to train. Every rank must call this."""
         if self.manual_loop or not (models := self.tracked.trained):
             return
         self.meet("its first training step")
-        self._models, self._inner = models, self.tracked.inner
+        self._models = models
+        self._inner = self.tracked.inner
         model = models[0] if len(models) == 1 else nn.ModuleList(models)
         self.replica = replica = Replica(model, self.layout, self.groups, self.device)
         replica.describe()
         gather_or_raise(self.groups.world, lambda: replica.adopt_optimizers(self._inner))
-        parts = model, replica.parameters, self._inner, self.groups
-        loop = build_loop(*parts, self.settings, self.store, FrontEnd(gives_all_optimizers=True))
-        restore, self._restore, self._restored_steps = self._restore, None, 0
+        front_end = FrontEnd(gives_all_optimizers=True)
+        loop = build_loop(model, replica.parameters, self._inner, self.groups, self.settings, self.store, front_end)
+        restore = self._restore
+        self._restore = None
+        self._restored_steps = 0
         if restore:
             restore(loop)
         self.manual_loop = ManualLoop(loop, ON_UNEVEN)
         self._watch(loop)
-        if loop.transport.is_site and any("initial_lr" in each.param_groups[0] for each in self._inner):
+        if loop.transport.is_site and any("initial_lr" in optimizer.param_groups[0] for optimizer in self._inner):
             rank_zero_warn(
                 "A site that joins late or lags jumps to the run's step, and a scheduler that you step yourself won't "
                 "jump with it. Compute the learning rate from `fabric.strategy.steps` instead."
@@ -122,16 +142,17 @@ class FabricRun:
         rank_zero_info(f"DiLoCo: {loop.describe_replicas()}, {options}")
 
     def check_can_resume(self) -> None:
-        """Call before a checkpoint overwrites the weights."""
+        """Raise if the run can't resume now, and wait for the syncs in flight. Call it before loading any weights."""
         if self.manual_loop:
             self.manual_loop.require_local_weights("fabric.load")
             self.manual_loop.loop.check_can_rewind()
             self.manual_loop.loop.settle()
 
     def resume(self, restore: Callable[[Loop], None], steps: int) -> None:
-        """Have the next start continue a saved loop."""
+        """Drop the current loop, and make the next `start` continue a saved loop."""
         self._drop_loop()
-        self._restore, self._restored_steps = restore, steps
+        self._restore = restore
+        self._restored_steps = steps
 
     def before_forward(self, inputs: Any) -> None:
         if not torch.is_grad_enabled():
@@ -146,8 +167,9 @@ class FabricRun:
             self._samples += sizes[0] if sizes else 1
 
     def complete_gradients(self, optimizer: Any) -> None:
-        for model in self.tracked.stepped_by(optimizer) if self.groups.data.size > 1 else ():
-            model.complete_gradients()
+        if self.groups.data.size > 1:
+            for model in self.tracked.stepped_by(optimizer):
+                model.complete_gradients()
 
     @contextmanager
     def stepping(self, optimizer: Optimizer) -> Iterator[None]:
@@ -157,8 +179,10 @@ class FabricRun:
         self._after_step(optimizer)
 
     def _refuse_bypass(self, optimizer: Optimizer) -> None:
-        """Sees the steps of all optimizers in the process."""
-        if not self._is_stepping and not (self.loop and self.loop.finished) and self.tracked.stepped_by(optimizer):
+        """Raise if a tracked model is stepped without Fabric. This runs before every optimizer step in the process."""
+        if self._is_stepping or (self.loop and self.loop.finished):
+            return
+        if self.tracked.stepped_by(optimizer):
             raise RuntimeError(
                 f"`{type(optimizer).__name__}.step()` was called past Fabric, so the replicas would never sync. Step "
                 "the optimizer that `fabric.setup(model, optimizer)` or `fabric.setup_optimizers(optimizer)` returns."
@@ -168,15 +192,15 @@ class FabricRun:
         if self.tracked.has_changed(optimizer):
             self.admit()
         if self.loop and self.loop.finished and optimizer in self._inner:
-            self._go_on(self.loop)
+            self._continue_after_finish(self.loop)
         self.start()
         if self.manual_loop and optimizer in self._inner:
             self.manual_loop.require_local_weights("optimizer.step")
             self.complete_gradients(optimizer)
             self.manual_loop.loop.weights.note_trainable()
 
-    def _go_on(self, loop: Loop) -> None:
-        """After `finish`. Weights that have been replaced since begin a new run."""
+    def _continue_after_finish(self, loop: Loop) -> None:
+        """Continue training after `finish`. If the weights have been changed since, start a new run from them."""
         if self.store:
             raise RuntimeError("`finish()` has ended the run for all sites. To train on, start one at a new URL.")
         is_written = any(segment.moved() for segment in loop.weights.segments)
@@ -191,13 +215,13 @@ class FabricRun:
             return
         loop = self.manual_loop.loop
         self._have_stepped.add(optimizer)
-        if loop.is_ending and not self._count.uncounted:
+        if loop.is_ending and not self._step_count.uncounted:
             rank_zero_warn(
                 "Another site has ended the run, so these steps are lost. Leave the loop when "
                 "`fabric.strategy.is_ending`, and call `fabric.strategy.finish()`."
             )
         number = self._inner.index(optimizer)
-        self._step(self.manual_loop, self._count.add(number, len(self._inner), patience=loop.settings.sync_every))
+        self._step(self.manual_loop, self._step_count.add(number, len(self._inner), patience=loop.settings.sync_every))
 
     def _step(self, manual_loop: ManualLoop, steps: int) -> None:
         if steps:
@@ -211,18 +235,18 @@ class FabricRun:
         if self.manual_loop:
             self.manual_loop.require_local_weights("finish")
             meet_in_replica("`finish`", self.groups.replica)
-            self._step(self.manual_loop, self._count.take())
+            self._step(self.manual_loop, self._step_count.take())
             with explaining_mismatch():
                 self.manual_loop.finish()
-            self._forget_exit()
+            self._cancel_exit_handler()
         bypass.stop_checking(self)
 
     def _watch(self, loop: Loop) -> None:
-        """Until the run finishes, notice steps past Fabric, and an exit without `finish`."""
+        """Until the run finishes, watch for steps that bypass Fabric, and for an exit without `finish`."""
         bypass.start_checking(self, FabricRun._refuse_bypass)
         self._at_exit = watch_exit(loop)
 
-    def _forget_exit(self) -> None:
+    def _cancel_exit_handler(self) -> None:
         if self._at_exit:
             self._at_exit.cancel()
         self._at_exit = None
@@ -236,14 +260,19 @@ class FabricRun:
 
     @contextmanager
     def loading_weights(self) -> Iterator[None]:
-        """What is loaded inside becomes the global weights. As local ones, the next sync would take it for a step."""
+        """Make the weights that are loaded inside this context the global weights.
+
+        If they stayed local weights, the next sync would treat the change as a pseudo-gradient.
+        """
         if self.manual_loop is None or self.manual_loop.shows_global_weights or self.manual_loop.loop.finished:
             yield
             return
-        loop, before = self.manual_loop.loop, write_counts(self.replica.model)
+        loop = self.manual_loop.loop
+        before = write_counts(self.replica.model)
         loop.settle()
         yield
-        if not (names := {name for name, n in write_counts(self.replica.model).items() if n != before.get(name)}):
+        names = {name for name, count in write_counts(self.replica.model).items() if count != before.get(name)}
+        if not names:
             return
         if not loop.rebase(names):
             raise RuntimeError(
@@ -259,20 +288,20 @@ class FabricRun:
             )
 
     def progress(self) -> dict[str, Any]:
-        """What a save needs, beyond the loop and the optimizers, to continue from within an iteration."""
+        """Return what a resume in the middle of an iteration needs, besides the loop's and the optimizers' state."""
         assert self.loop
         used_up = {id(parameter) for optimizer in self._have_stepped for parameter in parameters_of(optimizer)}
         unused = [item for item in self.replica.parameters if id(item.parameter) not in used_up]
         return {
             "samples": list(self.loop.counters.samples),
             "samples_since_step": self._samples,
-            "step_count": self._count.state_dict(),
+            "step_count": self._step_count.state_dict(),
             "gradients": {item.name: item.parameter.grad for item in unused if item.parameter.grad is not None},
         }
 
     def continue_from(self, progress: dict[str, Any]) -> None:
         self._samples = progress["samples_since_step"]
-        self._count.load_state_dict(progress["step_count"])
+        self._step_count.load_state_dict(progress["step_count"])
         self._have_stepped.clear()
 
 
@@ -280,6 +309,7 @@ ON_UNEVEN = "Call `optimizer.step()` equally often on every rank, with zeroed gr
 
 
 def meet_in_replica(occasion: str, replica: Context) -> None:
+    """Raise unless all ranks of the replica have come for the same `occasion`."""
     if replica.size == 1:
         return
     own = checksum(occasion)
@@ -287,19 +317,20 @@ def meet_in_replica(occasion: str, replica: Context) -> None:
     replica.all_reduce(extremes, "max").wait()
     if extremes.sum():
         occasions = zip(replica.ranks, replica.gather_objects(occasion), strict=True)
+        report = "; ".join(f"rank {rank} reached {reached}" for rank, reached in occasions)
         raise OutOfStepError(
-            f"A replica's ranks are out of step: {'; '.join(f'rank {rank} reached {its}' for rank, its in occasions)}. "
+            f"A replica's ranks are out of step: {report}. "
             "They must take the same steps and enter `global_weights()` together. Evaluate under `torch.no_grad()`."
         )
 
 
 @contextmanager
 def explaining_mismatch() -> Iterator[None]:
-    """Around a meeting of all ranks."""
+    """Reword an `OutOfStepError` from a meeting of all ranks, so that its advice fits Fabric."""
     try:
         yield
     except OutOfStepError as error:
-        # The remedy that follows the first sentence is the Trainer's.
+        # Keep only the first sentence. The rest is advice for Trainer users.
         raise OutOfStepError(
             f"{str(error).partition('. ')[0]}. Make the same calls to Fabric on every rank. {ON_UNEVEN} "
             "Loops of different lengths must end in `fabric.strategy.finish()`."
@@ -307,12 +338,16 @@ def explaining_mismatch() -> Iterator[None]:
 
 
 def watch_exit(loop: Loop) -> Finalize:
-    """Unlike `atexit`, this also runs in ranks that were forked, and not in their loaders' workers."""
+    """Arrange for `_leave` to run when the process exits.
+
+    Unlike an `atexit` handler, a `Finalize` also runs in forked ranks, and doesn't run in their loaders' workers.
+    """
     return Finalize(None, _leave, args=[loop], exitpriority=0)
 
 
 def _leave(loop: Loop) -> None:
-    # A site that says it has left spares its successor a wait.
+    """Close the transport at exit, and warn if the last steps were never synced."""
+    # Closing announces that this site has left, so the job that replaces it doesn't have to wait.
     with closing(loop.transport):
         if hasattr(sys, "last_value"):  # the script has failed
             return

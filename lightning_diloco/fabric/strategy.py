@@ -1,4 +1,4 @@
-"""The strategy that Fabric's users name. It passes Fabric's calls on to a `FabricRun` and to `FabricCheckpoints`."""
+"""The DiLoCo strategy for Fabric. It passes Fabric's calls on to a `FabricRun` and to `FabricCheckpoints`."""
 
 import os
 from collections.abc import Callable
@@ -36,18 +36,18 @@ else:
     _CheckpointIO = object
 
 T = TypeVar("T")
-# Options of the Trainer's strategy that Fabric has no hooks for, and the values at which they do nothing.
+# The options of the Trainer's strategy that Fabric has no hooks for, each with the value that turns it off.
 _TRAINER_ONLY = {
     "pipeline": None,
     "tensor_parallel_size": 1,
     **dict.fromkeys(["ddp_comm_hook", "ddp_comm_state", "ddp_comm_wrapper", "model_averaging_period"]),
 }
-# The strategy sets these itself.
+# Arguments of DDP that users can't pass, because the strategy sets them itself.
 _NOT_FOR_DDP = {"module", "process_group", "device_mesh", "device_ids", "kwargs"}
 
 
 class _AlreadyRead(_CheckpointIO):
-    """Lets Fabric's own `load_checkpoint` put `entries` into a state."""
+    """A CheckpointIO that returns `entries` without reading a file, so that Fabric loads them into a state."""
 
     entries: dict[str, Any]
 
@@ -57,10 +57,10 @@ class _AlreadyRead(_CheckpointIO):
 
 
 class DiLoCoFabricStrategy(OpenFabricStrategy):
-    """Makes a Fabric loop DiLoCo. `optimizer.step()` drives the syncs, and `finish` makes the last one.
+    """Trains a Fabric loop with DiLoCo. `optimizer.step()` triggers the syncs, and `finish` makes the last sync.
 
-    It takes the options of `DiLoCoStrategy`, but for `pipeline` and `tensor_parallel_size`, and those of Fabric's
-    `DDPStrategy`, which act inside a replica.
+    It takes the options of `DiLoCoStrategy`, except `pipeline` and `tensor_parallel_size`.
+    It also takes the options of Fabric's `DDPStrategy`, which apply inside a replica.
     """
 
     # These exist only in the ranks' processes.
@@ -78,9 +78,8 @@ class DiLoCoFabricStrategy(OpenFabricStrategy):
     ) -> None:
         if refused := [name for name, unset in _TRAINER_ONLY.items() if options.pop(name, unset) != unset]:
             raise ValueError(f"`{refused[0]}` can't be used under Fabric. Use a Trainer with DiLoCoStrategy for it.")
-        self.settings = Settings.from_options(
-            **{name: options.pop(name) for name in Settings.option_names() & {*options}}
-        )
+        diloco_options = {name: options.pop(name) for name in Settings.option_names() & set(options)}
+        self.settings = Settings.from_options(**diloco_options)
         if unknown := sorted(unknown_options(options, DDPStrategy) | (_NOT_FOR_DDP & options.keys())):
             raise TypeError(f"DiLoCoFabricStrategy has no option {', '.join(unknown)}. Check the spelling.")
         check_exchange(exchange)
@@ -88,7 +87,8 @@ class DiLoCoFabricStrategy(OpenFabricStrategy):
         self.layout = Layout(ranks_per_replica=ranks_per_replica, zero1=zero1, site=site)
         check_timeout(timeout)
         super().__init__(timeout=timeout, **options)
-        self.exchange, self.timeout = exchange, timeout
+        self.exchange = exchange
+        self.timeout = timeout
 
     # For users
 
@@ -102,31 +102,34 @@ class DiLoCoFabricStrategy(OpenFabricStrategy):
 
     @property
     def data_shard(self) -> tuple[int, int]:
-        """(index, count) that an iterable dataset or a hand-made sampler must shard by."""
+        """The (index, count) by which an iterable dataset or a custom sampler must shard the data."""
         return self.layout.training_shard(self.global_rank, self._topology)
 
     @property
     def replica_context(self) -> Context:
-        """This replica's ranks. Its `group` keeps a collective off the slow link."""
+        """This replica's ranks. Pass its `group` to a collective to keep that collective off the slow link."""
         return _launched(self._run).groups.replica
 
     @property
     def steps(self) -> int:
-        """Of the run so far. With `exchange` it follows the other sites, and can jump."""
+        """The run's steps so far. With `exchange`, the count follows the other sites and can jump ahead."""
         return self._run.steps if self._run else 0
 
     @property
     def is_ending(self) -> bool:
-        """Whether a site has ended the run, so that this one should call `finish`."""
+        """Whether another site has ended the run. If so, call `finish`."""
         return bool(self._run and self._run.loop and self._run.loop.is_ending)
 
     @property
     def metrics(self) -> dict[str, float]:
-        """Those of the latest round, for `fabric.log_dict`."""
+        """The latest round's metrics, ready for `fabric.log_dict`."""
         return self._run.manual_loop.metrics if self._run and self._run.manual_loop else {}
 
     def global_weights(self) -> AbstractContextManager[None]:
-        """A context in which the models hold the global weights, for evaluation. All of a replica's ranks enter it."""
+        """Return a context in which the models hold the global weights. All ranks of a replica must enter it.
+
+        Use it for evaluation.
+        """
         return _launched(self._run).global_weights()
 
     def finish(self) -> None:
@@ -157,7 +160,8 @@ class DiLoCoFabricStrategy(OpenFabricStrategy):
     def setup_module(self, module: nn.Module) -> ReplicaModule:  # type: ignore[override]
         run = _launched(self._run)
         run.meet("`fabric.setup`")
-        run.tracked.models.append(wrapper := ReplicaModule(module, run.groups, self.ddp_options))
+        wrapper = ReplicaModule(module, run.groups, self.ddp_options)
+        run.tracked.models.append(wrapper)
         run.admit()
         return wrapper
 
@@ -177,10 +181,12 @@ class DiLoCoFabricStrategy(OpenFabricStrategy):
 
     @override
     def process_dataloader(self, dataloader: DataLoader) -> DataLoader:
-        # Each pass draws its workers' seed. From the global generator, a resume within an epoch would draw one more.
+        # Each pass over a loader draws a seed for its workers, so a resume within an epoch makes one extra draw.
+        # Give the loader its own generator, so that this draw doesn't shift the global generator.
         if dataloader.generator is None:
             generators = _launched(self._checkpoints).loader_generators
-            generators.append(torch.Generator().manual_seed((torch.initial_seed() + len(generators) + 1) % 2**64))
+            seed = (torch.initial_seed() + len(generators) + 1) % 2**64
+            generators.append(torch.Generator().manual_seed(seed))
             Patch.LOADER_GENERATOR.set(dataloader, generators[-1])
         return dataloader
 
@@ -204,7 +210,10 @@ class DiLoCoFabricStrategy(OpenFabricStrategy):
 
     @override
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
-        """A step that the GradScaler skips counts too, so replicas stay level whichever of them overflows."""
+        """Step the optimizer and count the step.
+
+        A step that the GradScaler skips counts too, so the replicas stay at the same step when one of them overflows.
+        """
         with _launched(self._run).stepping(optimizer):
             return super().optimizer_step(optimizer, **kwargs)
 
@@ -269,7 +278,7 @@ class DiLoCoFabricStrategy(OpenFabricStrategy):
         read = self._checkpoints.load_raw if isinstance(state, nn.Module | Optimizer) else self._checkpoints.load
         return read(os.fspath(path), state, weights_only is False, apply)
 
-    # Fabric's wrapper of a model holds the strategy, and users copy and pickle that wrapper.
+    # Copying and pickling. Users do both to Fabric's model wrapper, which holds this strategy.
 
     def __deepcopy__(self, _: object) -> "DiLoCoFabricStrategy":
         return self

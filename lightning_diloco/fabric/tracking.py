@@ -12,11 +12,15 @@ from lightning_diloco.fabric.wrapper import ReplicaModule
 
 
 def overlap(first: Iterable[Tensor], second: Iterable[Tensor]) -> bool:
+    """Return whether the two collections share a tensor object."""
     return not set(map(id, first)).isdisjoint(map(id, second))
 
 
 class TrackedObjects:
-    """Only the models that an optimizer steps are synced. Others, such as a teacher, are each rank's own."""
+    """The models and optimizers that Fabric has set up.
+
+    Only the models that an optimizer steps are synced. Others, such as a teacher model, stay local to each rank.
+    """
 
     def __init__(self) -> None:
         self.models: list[ReplicaModule] = []
@@ -29,15 +33,20 @@ class TrackedObjects:
 
     @property
     def inner(self) -> list[Optimizer]:
+        """The optimizers that step a tracked model."""
         return [optimizer for optimizer in self.optimizers if self.stepped_by(optimizer)]
 
     @property
     def trained(self) -> list[nn.Module]:
+        """The models that a tracked optimizer steps."""
         stepped = [parameter for optimizer in self.optimizers for parameter in parameters_of(optimizer)]
         return [model.module for model in self.models if overlap(model.parameters(), stepped)]
 
     def has_changed(self, optimizer: Optimizer) -> bool:
-        """True at its first step, and after it has got a new group. Then warns of tensors outside the models."""
+        """Return whether this is the optimizer's first step, or its number of parameters has changed.
+
+        In either case, also warn if it steps tensors that are in no tracked model.
+        """
         size = len(parameters_of(optimizer))
         if self._sizes.get(optimizer) == size:
             return False
@@ -57,22 +66,24 @@ class TrackedObjects:
         return True
 
     def retire(self, finished: list[Optimizer]) -> None:
-        """Let go of these optimizers, and of the models that only they step."""
+        """Stop tracking these optimizers, and the models that no other optimizer steps."""
         before = self.trained
         self.optimizers = [optimizer for optimizer in self.optimizers if optimizer not in finished]
-        self._sizes, after = {}, self.trained
+        self._sizes = {}
+        after = self.trained
         self.models = [model for model in self.models if model.module in after or model.module not in before]
 
 
 class StepCount:
-    """Counts the busiest optimizer's steps, but only once the others have stepped too.
+    """Turns the steps of several optimizers into the steps of the outer loop.
 
-    A sync thus falls after an iteration's last optimizer, where no graph holds the weights that it overwrites. An
-    optimizer that lets `patience` steps go by is not waited for until it steps again.
+    It counts the steps of the optimizer that steps most often, but only once the others have stepped too.
+    So a sync comes after an iteration's last optimizer, when no autograd graph holds the weights that it overwrites.
+    An optimizer that misses `patience` steps is idle, and is not waited for until it steps again.
     """
 
     def __init__(self) -> None:
-        # By the optimizer's number.
+        # The steps that are not counted yet, and the idle optimizers. Both identify an optimizer by its index.
         self._uncounted: dict[int, int] = {}
         self._idle: set[int] = set()
 
@@ -81,7 +92,7 @@ class StepCount:
         return max(self._uncounted.values(), default=0)
 
     def add(self, number: int, optimizers: int, patience: int) -> int:
-        """Note a step of one of `optimizers`, and return how many steps count now."""
+        """Record a step of optimizer `number` out of `optimizers`, and return how many steps to count now."""
         self._uncounted[number] = self._uncounted.get(number, 0) + 1
         self._idle.discard(number)
         awaited = set(range(optimizers)) - self._uncounted.keys() - self._idle
@@ -91,11 +102,13 @@ class StepCount:
         return self.take()
 
     def take(self) -> int:
-        steps, self._uncounted = self.uncounted, {}
+        steps = self.uncounted
+        self._uncounted = {}
         return steps
 
     def state_dict(self) -> dict[str, Any]:
         return {"uncounted": dict(self._uncounted), "idle": sorted(self._idle)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._uncounted, self._idle = dict(state["uncounted"]), set(state["idle"])
+        self._uncounted = dict(state["uncounted"])
+        self._idle = set(state["idle"])

@@ -1,4 +1,5 @@
-"""Wires the Trainer's hooks to the lower packages, none of which knows Lightning."""
+"""Connects the Trainer's hooks to the lower packages, none of which imports Lightning."""
 
-# Lightning's first import loads `strategy`, which would fail if one of the modules that it needs were half loaded.
+# Import Lightning before any module of this package. Its first import triggers the import of `strategy`,
+# which would fail if a module that `strategy` needs were only half loaded.
 import lightning  # noqa: F401

@@ -1,4 +1,4 @@
-"""Has Lightning's backward pass and clipping cover the replica, through DDP or through the `Replica` itself."""
+"""Makes Lightning's backward pass and gradient clipping cover the replica, through DDP or through the `Replica`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -47,7 +47,10 @@ class _Precision(Precision):
 
 
 class _Accumulation:
-    """Apart from `Backward`, because it hangs on the module, which users copy and pickle."""
+    """Tracks whether gradients are being accumulated.
+
+    It is separate from `Backward`, because it is attached to the module, which users copy and pickle.
+    """
 
     is_on = False
 
@@ -57,10 +60,13 @@ class _Accumulation:
 
 class Backward:
     def __init__(self, trainer: Trainer, replica: Replica, wrap_in_ddp: Callable[[], DistributedDataParallel]) -> None:
-        self._trainer, self.replica, self._wrap_in_ddp = trainer, replica, wrap_in_ddp
+        self._trainer = trainer
+        self.replica = replica
+        self._wrap_in_ddp = wrap_in_ddp
         self._coverage: DdpCoverage | None = None
         self._accumulation = _Accumulation()
-        module, hooks = trainer.lightning_module, ("optimizer_step", "on_before_optimizer_step", "on_after_backward")
+        module = trainer.lightning_module
+        hooks = ("optimizer_step", "on_before_optimizer_step", "on_after_backward")
         sees_gradients = not module.automatic_optimization or any(overrides(module, hook) for hook in hooks)
         self._may_skip_steps = sees_gradients or has_scaler(trainer)
 
@@ -102,10 +108,10 @@ class Backward:
             return
         if self._coverage is not None:
             self._coverage.release()
-        # Lightning builds the wrapper on a side stream, and its broadcast could overtake a step's queued kernels.
-        self._drain_device()
+        # Lightning builds the wrapper on a side stream, where DDP's broadcast could overtake a step's queued kernels.
+        self._synchronize_device()
         wrapper = self._wrap_in_ddp()
-        self._drain_device()
+        self._synchronize_device()
         self._coverage = DdpCoverage(wrapper, [item.parameter for item in replica.parameters], replica.groups.data)
 
     def start_batch(self, batch_index: int) -> None:
@@ -113,7 +119,8 @@ class Backward:
             self.wrap()
         module = self._trainer.lightning_module
         starts_afresh = module.automatic_optimization and not batch_index % self._trainer.accumulate_grad_batches
-        # Lightning drops the last step's gradients only after `training_step`, when a pipeline has made the new ones.
+        # Lightning clears the last step's gradients only after `training_step`.
+        # That is too late for a pipeline, which has computed the new gradients by then.
         if self.replica.runner is not None and starts_afresh:
             module.zero_grad()
 
@@ -127,6 +134,6 @@ class Backward:
     def average_gradients(self) -> None:
         self.replica.after_backward(self._accumulation.is_on, self._may_skip_steps)
 
-    def _drain_device(self) -> None:
+    def _synchronize_device(self) -> None:
         if self.replica.device.type == "cuda":
             torch.cuda.synchronize(self.replica.device)

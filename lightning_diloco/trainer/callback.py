@@ -1,4 +1,4 @@
-"""Passes on the hooks that Lightning gives to callbacks but not to a strategy."""
+"""Passes on to the `Fit` the hooks that Lightning calls on callbacks but not on a strategy."""
 
 from typing import Any
 
@@ -21,7 +21,10 @@ def _is_validating_in_fit(trainer: Trainer) -> bool:
 
 
 class CallbackMixin(AnyCallback):
-    """Counts steps, runs the syncs and logs them. `DiLoCoStrategy` adds it, ahead of all others, unless you did."""
+    """Counts steps, runs the syncs and logs them.
+
+    `DiLoCoStrategy` adds this callback if you haven't, and puts it before all other callbacks.
+    """
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

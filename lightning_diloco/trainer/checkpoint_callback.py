@@ -28,7 +28,10 @@ DEFAULT_INTERVAL = timedelta(minutes=10)
 
 
 def awaits_epoch_end(trainer: Trainer) -> bool:
-    """That hook often needs what the epoch's steps collected in memory, so a resume must not start with it."""
+    """Return whether a save must wait until the module's `on_train_epoch_end` has run.
+
+    That hook often needs values that the epoch's steps collected in memory, so a resumed run must not start with it.
+    """
     loop = trainer.strategy.loop  # type: ignore[attr-defined]
     # A replica that has skipped steps can finish at another batch than the rest.
     ends_epoch = trainer.is_last_batch or (loop is not None and loop.finished)
@@ -36,14 +39,15 @@ def awaits_epoch_end(trainer: Trainer) -> bool:
 
 
 class CheckpointMixin(QueueingCheckpoint):
-    """Keeps `last.ckpt`, and uploads while training goes on. Takes ModelCheckpoint's options too.
+    """Keeps a `last.ckpt` to resume from, and uploads it while training goes on. Takes ModelCheckpoint's options too.
 
-    Without a trigger it saves at the first sync after each 10 minutes. It always saves when training ends.
+    If no option says when to save, it saves at the first sync after every 10 minutes.
+    It always saves when training ends.
 
     Args:
         dirpath: A folder that all ranks see, or a URL such as "s3://bucket/run". Default: "checkpoints" in the
-            Trainer's `default_root_dir`, which unlike a logger's folder stays the same when a job is run again.
-        every_n_rounds: Save after this many rounds.
+            Trainer's `default_root_dir`. Unlike a logger's folder, that stays the same when a job is run again.
+        every_n_rounds: Save every time this many rounds have passed.
         storage_options: Passed to fsspec, for example `{"endpoint_url": ...}`.
         train_time_interval: Save at the first sync after this much time.
     """
@@ -69,25 +73,29 @@ class CheckpointMixin(QueueingCheckpoint):
                 "DiLoCoCheckpoint always keeps a last.ckpt that a run can resume from. "
                 "For `save_weights_only`, or another `save_last`, add a ModelCheckpoint beside it."
             )
-        parents_trigger = kwargs.get("every_n_train_steps") or kwargs.get("every_n_epochs")
-        if sum(trigger is not None for trigger in (every_n_rounds, train_time_interval, parents_trigger or None)) > 1:
+        stock_trigger = kwargs.get("every_n_train_steps") or kwargs.get("every_n_epochs")
+        if sum(trigger is not None for trigger in (every_n_rounds, train_time_interval, stock_trigger or None)) > 1:
             raise ValueError(
                 "Give at most one of `every_n_rounds`, `train_time_interval`, `every_n_train_steps` and "
                 "`every_n_epochs`. For several triggers, add a callback for each."
             )
         kwargs.update(save_last=True, every_n_epochs=kwargs.get("every_n_epochs") or 0)
         url = checked_url(dirpath) if dirpath else None
-        # The parent would open a remote folder without the storage options.
+        # Don't pass a remote folder to ModelCheckpoint, which would open it without the storage options.
         super().__init__(dirpath=None if url and is_remote(url) else url, **kwargs)
         if url and is_remote(url):
-            self.dirpath, self._fs = url, Folder(url, storage_options).fs
-        self.every_n_rounds, self.storage_options = every_n_rounds, storage_options
+            self.dirpath = url
+            self._fs = Folder(url, storage_options).fs
+        self.every_n_rounds = every_n_rounds
+        self.storage_options = storage_options
         self.interval = train_time_interval
-        if not parents_trigger and every_n_rounds is None and train_time_interval is None:
+        if not stock_trigger and every_n_rounds is None and train_time_interval is None:
             self.interval = DEFAULT_INTERVAL
-        self._uses_parents_trigger = bool(parents_trigger)
-        self.queued_saves, self.queued_removals = [], []
-        self._saved_at, self._is_overdue = math.inf, False
+        self._uses_stock_trigger = bool(stock_trigger)
+        self.queued_saves = []
+        self.queued_removals = []
+        self._saved_at = math.inf
+        self._is_overdue = False
 
     @property
     @override
@@ -96,7 +104,8 @@ class CheckpointMixin(QueueingCheckpoint):
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        # Not the parent's, which lists the folder without the storage options. The strategy checks it instead.
+        # Skip `ModelCheckpoint.setup`, which lists the folder without the storage options.
+        # The strategy checks the folder instead.
         if not isinstance(trainer.strategy, OpenDDPStrategy):
             raise ValueError('DiLoCoCheckpoint needs `strategy="diloco"`. Set that, or use ModelCheckpoint.')
         if (own := namespace_of(self)) != (wanted := namespace_of(trainer)):
@@ -114,21 +123,27 @@ class CheckpointMixin(QueueingCheckpoint):
         return on_first_rank(strategy.groups.world, lambda: name in folder.entries(), f"list {folder.url()}")
 
     def begin(self, steps: int) -> None:
-        """Called when training starts, with the steps that the outer loop has counted so far."""
-        self._steps_checked, self._saved_at, self._is_overdue = steps, time.monotonic(), False
-        self._saved_end_of: int | None = None
+        """Reset the triggers when training starts. `steps` is the outer loop's step count at that point."""
+        self._steps_checked = steps
+        self._saved_at = time.monotonic()
+        self._is_overdue = False
+        # The `global_step` of the last save, if that save was made after the loop had finished.
+        self._final_save_step: int | None = None
 
     def is_due(self) -> bool:
         seconds = math.inf if self.interval is None else self.interval.total_seconds()
         return self._is_overdue or time.monotonic() - self._saved_at >= seconds
 
     def after_batch(self, trainer: Trainer, loop: Loop, timed_save: bool) -> None:
-        """Not a hook, because a save must include what the module's `on_train_batch_end` does."""
+        """Queue a save if one is due by time or by rounds.
+
+        This is not done in a hook, because the save must include the work of the module's `on_train_batch_end`.
+        """
         now, before = map(loop.schedule.rounds_by, (loop.steps, self._steps_checked))
         if timed_save or (self.every_n_rounds and now // self.every_n_rounds > before // self.every_n_rounds):
             strategy: Any = trainer.strategy
             strategy.meet("a save")
-            # Training doesn't wait out an outage. The save is made up for at the first sync after it.
+            # If the previous upload is stalled, training doesn't wait. The save is made at the first sync after that.
             self._is_overdue = not strategy.saver.wait(unless_stalled=True)
             if not self._is_overdue:
                 self._queue(trainer, ranked=self._is_monitor_fresh(trainer, or_counter=True))
@@ -148,19 +163,26 @@ class CheckpointMixin(QueueingCheckpoint):
         self.flush(trainer)
 
     def _rank_if_scored(self, trainer: Trainer) -> None:
-        """A score must be filed with the weights that earned it, not with those of the next periodic save."""
+        """Queue a ranked save if the monitored metric has just been logged.
+
+        The score must be stored with the weights that it measured, not with the weights of the next periodic save.
+        """
         is_training = trainer.state.fn == "fit" and not trainer.sanity_checking
-        if is_training and not self._uses_parents_trigger and self._is_monitor_fresh(trainer, or_counter=False):
+        if is_training and not self._uses_stock_trigger and self._is_monitor_fresh(trainer, or_counter=False):
             self._queue(trainer, ranked=True)
 
     def _is_monitor_fresh(self, trainer: Trainer, or_counter: bool) -> bool:
+        """Return whether the monitored metric has just been logged.
+
+        If `monitor` is unset, a counter or one of DiLoCo's own metrics, return `or_counter` instead.
+        """
         if self.monitor is None or self.monitor in ("step", "epoch") or self.monitor.startswith("diloco/"):
             return or_counter
         return self.monitor in fresh_metrics(trainer)
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._saved_end_of != trainer.global_step:
+        if self._final_save_step != trainer.global_step:
             self._queue(trainer, ranked=self.monitor is None)
         self.flush(trainer)
         if self.monitor is not None and self.save_top_k != 0 and not self.best_k_models and not is_dry_run(trainer):
@@ -168,7 +190,8 @@ class CheckpointMixin(QueueingCheckpoint):
 
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self.queued_saves, self.queued_removals = [], []
+        self.queued_saves = []
+        self.queued_removals = []
         super().on_exception(trainer, pl_module, exception)
         self.flush(trainer, in_background=False)
 
@@ -179,8 +202,10 @@ class CheckpointMixin(QueueingCheckpoint):
     def flush(self, trainer: Trainer, in_background: bool = True) -> None:
         """Save what is queued, with one snapshot for all the files of a folder."""
         strategy: Any = trainer.strategy
-        saves, removals = list(dict.fromkeys(self.queued_saves)), self.queued_removals
-        self.queued_saves, self.queued_removals = [], []
+        saves = list(dict.fromkeys(self.queued_saves))
+        removals = self.queued_removals
+        self.queued_saves = []
+        self.queued_removals = []
         folders = list(dict.fromkeys(os.path.dirname(url) for url in saves))
         for folder in folders:
             request = SaveRequest(
@@ -191,8 +216,9 @@ class CheckpointMixin(QueueingCheckpoint):
             )
             with strategy.saver.serving(request):
                 trainer.save_checkpoint(request.saves[0], weights_only=False, storage_options=self.storage_options)
-            self._saved_at, self._is_overdue = time.monotonic(), False
-            self._saved_end_of = trainer.global_step if strategy.loop and strategy.loop.finished else None
+            self._saved_at = time.monotonic()
+            self._is_overdue = False
+            self._final_save_step = trainer.global_step if strategy.loop and strategy.loop.finished else None
 
 
 class DiLoCoCheckpoint(CheckpointMixin, ModelCheckpoint):

@@ -31,8 +31,8 @@ _REFUSED = {
 
 def check_trainer(trainer: Trainer) -> None:
     for kind, reason in _REFUSED.items():
-        for callback in of_kind(trainer, kind):
-            raise ValueError(f"DiLoCo can't train with `{type(callback).__name__}`: it {reason}.")
+        if callbacks := of_kind(trainer, kind):
+            raise ValueError(f"DiLoCo can't train with `{type(callbacks[0]).__name__}`: it {reason}.")
     if type(trainer.strategy.checkpoint_io) not in either(TorchCheckpointIO):
         rank_zero_warn("DiLoCo writes checkpoints through fsspec itself, and ignores the CheckpointIO plugin.")
     if trainer_state.validates_by_clock(trainer):
@@ -61,13 +61,15 @@ def check_model(replica: Replica, spawns: bool, was_built_empty: bool) -> None:
 
 
 def check_layout_can_train(replica: Replica, trainer: Trainer, sync_batchnorm: bool) -> None:
-    layout, data_ranks = replica.layout, replica.groups.data.size
-    wishes = {"ZeRO-1": layout.zero1, "FSDP2": replica.uses_fsdp, "`sync_batchnorm`": sync_batchnorm}
-    for name in (name for name, wish in wishes.items() if wish and data_ranks == 1):
-        rank_zero_warn(
-            f"{name} has no effect: it works over a replica's data ranks, and each replica has one data rank. "
-            "Raise `ranks_per_replica` to give it more."
-        )
+    layout = replica.layout
+    data_ranks = replica.groups.data.size
+    features = {"ZeRO-1": layout.zero1, "FSDP2": replica.uses_fsdp, "`sync_batchnorm`": sync_batchnorm}
+    for name, is_used in features.items():
+        if is_used and data_ranks == 1:
+            rank_zero_warn(
+                f"{name} has no effect: it works over a replica's data ranks, and each replica has one data rank. "
+                "Raise `ranks_per_replica` to give it more."
+            )
     if (replica.is_sharded or layout.pipeline) and has_scaler(trainer):
         raise ValueError(
             f'`precision="16-mixed"` can\'t be used with {SHARDED}: its GradScaler would decide on overflows for each '
@@ -78,9 +80,9 @@ def check_layout_can_train(replica: Replica, trainer: Trainer, sync_batchnorm: b
             "`sync_batchnorm` would replace modules that a pipeline or FSDP2 has taken over. In `configure_model`, "
             'call `nn.SyncBatchNorm.convert_sync_batchnorm(self, self.device_mesh.get_group("data_parallel"))` instead.'
         )
-    for callback in of_kind(trainer, stock.WeightAveraging) if replica.is_sharded else ():
+    if replica.is_sharded and (averagers := of_kind(trainer, stock.WeightAveraging)):
         raise ValueError(
-            f"`{type(callback).__name__}` needs the whole model on one rank, so it can't be used with {SHARDED}. "
+            f"`{type(averagers[0]).__name__}` needs the whole model on one rank, so it can't be used with {SHARDED}. "
             "Remove it, and average checkpoints from `load_global_weights` instead."
         )
 
@@ -90,7 +92,7 @@ def has_scaler(trainer: Trainer) -> bool:
 
 
 def describe_trainer(trainer: Trainer) -> dict[str, Any]:
-    """The Trainer's options that decide when ranks meet."""
+    """Return the Trainer's options that decide when the ranks meet, and so must be equal on all ranks."""
     names = ("max_steps", "max_epochs", "min_steps", "min_epochs", "check_val_every_n_epoch", "precision")
     return {name: getattr(trainer, name) for name in names}
 
@@ -107,9 +109,15 @@ def check_epoch_lengths(trainer: Trainer, groups: Groups) -> None:
 
 
 def first_batch_checksum(trainer: Trainer, batch: Any, shard: tuple[int, int]) -> int:
-    """0 if the samplers vouch for this rank's data being its own."""
+    """Return a checksum of the first batch, which is used to detect ranks that read the same data.
+
+    Return 0, which is never compared, if every loader has a `DistributedSampler` for this rank's shard.
+    """
     samplers = [getattr(loader, "sampler", None) for loader in trainer_state.train_loaders(trainer)]
-    if all(isinstance(each, DistributedSampler) and (each.rank, each.num_replicas) == shard for each in samplers):
+    if all(
+        isinstance(sampler, DistributedSampler) and (sampler.rank, sampler.num_replicas) == shard
+        for sampler in samplers
+    ):
         return 0
     checksums = tensor_checksums(batch)
     apply_to_collection(batch, str, lambda text: checksums.append(checksum(text) if text else 0))

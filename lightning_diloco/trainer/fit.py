@@ -1,4 +1,4 @@
-"""One call of `fit`: drives the loop from Lightning's hooks, and acts on what the ranks agree."""
+"""Runs the outer loop from Lightning's hooks during one call of `fit`, and acts on what the ranks have agreed."""
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -57,27 +57,37 @@ class Phase(Enum):
 
 
 class Fit:
-    """Its methods stand in the order in which they are called. It outlives `fit`, so that it can still be saved."""
+    """The state of one call of `fit`. The methods are listed in the order in which they are called.
+
+    The object outlives the call, so that the run can still be saved afterwards.
+    """
 
     def __init__(self, trainer: Trainer, settings: Settings, store: StoreExchange | None) -> None:
+        self._trainer = trainer
+        self._settings = settings
         # A dry run must neither begin nor end the run that the sites share.
-        self._trainer, self._settings, self._store = trainer, settings, None if is_dry_run(trainer) else store
+        self._store = None if is_dry_run(trainer) else store
         self._until_return = ExitStack()
-        self._preemption, self.data = Preemption(trainer), DataPosition(trainer.strategy.root_device)
+        self._preemption = Preemption(trainer)
+        self.data = DataPosition(trainer.strategy.root_device)
         self.turns = HookTurns(trainer)
         self._resumption: Resumption | None = None
-        # Until a resumed epoch goes on: whether it was saved before its "batch" or "validation" had ended, or "done".
+        # Where in an epoch the resumed save was made: before the end of a "batch" or a "validation", or "done".
+        # None unless a resumed epoch is about to continue.
         self.resumed_phase: str | None = None
-        self._is_set_up = self.has_loop = False
+        self._is_set_up = False
+        self.has_loop = False
         self.phase = Phase.BETWEEN_EPOCHS
         # The flags of the syncs that the latest batch applied.
-        self._agreed = Flag.NONE
-        self._has_synced = self._has_stepped = self._must_exit = False
+        self._agreed_flags = Flag.NONE
+        self._has_synced = False
+        self._has_stepped = False
+        self._must_exit = False
         self._is_first_batch = True
-        # The loop's steps that Lightning has counted too.
+        # How many of the loop's steps Lightning has counted too.
         self._steps = 0
         self._validated_at: int | None = None
-        # During validation and after training: the random state that training will go on from.
+        # The random state that training will continue from. It is set only during validation and after training.
         self._training_rng: dict[str, Any] | None = None
 
     @contextmanager
@@ -88,32 +98,35 @@ class Fit:
             yield
 
     def setup(self, replica: Replica, saves: Saves, source: CheckpointSource | None) -> None:
-        self._replica, self._saves = replica, saves
+        self._replica = replica
+        self._saves = saves
         self._resumption = Resumption(self._trainer, replica, source) if source else None
-        self._progress, self._is_set_up = ProgressLog(self._trainer, replica, self.data, self.turns), True
+        self._progress = ProgressLog(self._trainer, replica, self.data, self.turns)
+        self._is_set_up = True
 
     def before_training(self) -> None:
         if self._resumption:
             self.resumed_phase = self._resumption.restore_loops()
 
     def take_resumed_phase(self) -> str | None:
-        phase, self.resumed_phase = self.resumed_phase, None
+        phase = self.resumed_phase
+        self.resumed_phase = None
         return phase
 
     def after_loops(self) -> None:
-        """`_resumption` is still there only if nothing was left to train."""
+        """End a resumed run that had nothing left to train. Only in that case is `_resumption` still set."""
         if self._resumption and self._resumption.source.manifest:
-            self._end_untrained()
+            self._end_without_training()
             if is_out_of_steps(self._trainer):
                 trainer_state.count_epoch_cut_short(self._trainer)
 
-    def _end_untrained(self) -> None:
-        """The state must still be there for `trainer.save_checkpoint`."""
+    def _end_without_training(self) -> None:
+        """Build and end the loop without training, so that `trainer.save_checkpoint` still has the outer state."""
         loop = self._build_loop()
         if min(loop.synced_at) == loop.steps and not loop.owes_ending:
             loop.abandon_round()
             return
-        # The checkpoint dates from before the last sync, or from the wait for it.
+        # The checkpoint was saved before the run's last sync or during the wait for it, so make that sync now.
         self._join()
         loop.weights.note_moved()
         self._advance(loop.finish)
@@ -123,41 +136,53 @@ class Fit:
             self._saves.save_last()
 
     def start_training(self) -> None:
-        """Comes after every `on_train_start` has had its chance to change the weights."""
-        trainer, loop = self._trainer, self._build_loop()
+        """Build the loop and join the run. This follows the `on_train_start` hooks, which may change the weights."""
+        trainer = self._trainer
+        loop = self._build_loop()
         self._join()
         self._stock = StockCallbacks(trainer, loop, lambda: self._has_synced)
-        for patch in chain(self._stock.patches(self._exporting), self.turns.patches()):
+        for patch in chain(self._stock.patches(self._global_weights_for_save), self.turns.patches()):
             self._until_return.enter_context(patch)
         self._scores.watch_callbacks()
         for optimizer in trainer.optimizers:
-            # Sees the steps that bypass Lightning, whose own hook sees those that a GradScaler skips.
+            # This hook sees the steps that bypass Lightning. Lightning's hook sees the steps that a GradScaler skips.
             self._until_return.callback(optimizer.register_step_pre_hook(self.note_optimizer_step).remove)
             self._until_return.callback(optimizer.register_step_post_hook(self._progress.note_weights_moved).remove)
         if self._resumption:
             self._resumption.restore_rank(self.data, loop.weights.buffers)
             if unfinished := self._resumption.unfinished_hook():
                 self.turns.resume(*unfinished)
-        self._resumption = None  # holds a whole checkpoint
+        self._resumption = None  # frees the loaded checkpoint
 
     def _build_loop(self) -> Loop:
-        trainer, replica = self._trainer, self._replica
+        trainer = self._trainer
+        replica = self._replica
         source = self._resumption.source if self._resumption else None
         if source:
             source.load_requires_grad(replica)
-        parts = replica.model, replica.parameters, trainer.optimizers, replica.groups
-        self.loop = loop = build_loop(*parts, self._settings, self._store, self._front_end())
+        self.loop = loop = build_loop(
+            replica.model,
+            replica.parameters,
+            trainer.optimizers,
+            replica.groups,
+            self._settings,
+            self._store,
+            self._front_end(),
+        )
         self._until_return.callback(loop.close)
         if source:
             source.load_outer_state(loop)
-        self.has_loop, self._steps = True, loop.steps
+        self.has_loop = True
+        self._steps = loop.steps
         saved = source.progress if source else {}
-        self._lockstep, self._hook_weights = Lockstep(trainer, loop), HookWeights(loop, saved.get("rewrites", 0))
+        self._lockstep = Lockstep(trainer, loop)
+        self._hook_weights = HookWeights(loop, saved.get("rewrites", 0))
         self._scores = Scores(trainer, self._version, saved.get("scores", {}), self._until_return)
         return loop
 
     def _front_end(self) -> FrontEnd:
-        trainer, module = self._trainer, self._trainer.lightning_module
+        trainer = self._trainer
+        module = self._trainer.lightning_module
         return FrontEnd(
             requests=self._requests,
             gives_all_optimizers=module.automatic_optimization,
@@ -173,9 +198,11 @@ class Fit:
         return max(self.loop.synced_at), self._hook_weights.rewrites
 
     def _join(self) -> None:
-        """A failure here saves nothing, because nothing has been trained yet."""
-        trainer, loop = self._trainer, self.loop
-        self._first_global_step, self._has_resumed = trainer.global_step - loop.steps, loop.steps > 0
+        """Join the run. A failure here triggers no save, because nothing has been trained yet."""
+        trainer = self._trainer
+        loop = self.loop
+        self._first_global_step = trainer.global_step - loop.steps
+        self._has_resumed = loop.steps > 0
         if loop.transport.is_site:
             checks.check_schedulers_can_jump(trainer)
         try:
@@ -192,7 +219,7 @@ class Fit:
         return self._preemption.requests | self._saves.requests() | self._lockstep.stop_request()
 
     def epoch_start(self) -> AbstractContextManager[None]:
-        """A resumed epoch has had its start."""
+        """Return the context for the `on_train_epoch_start` hooks, which a resumed epoch doesn't run again."""
         return self._around_epoch_hook("on_train_epoch_start") if self.resumed_phase is None else nullcontext()
 
     def _around_epoch_hook(self, hook: str) -> AbstractContextManager[None]:
@@ -206,7 +233,9 @@ class Fit:
         self._global_step_at_batch_start = self._trainer.global_step
 
     def start_batch(self, batch: Any) -> None:
-        trainer, loop, self.phase = self._trainer, self.loop, Phase.IN_EPOCH
+        trainer = self._trainer
+        loop = self.loop
+        self.phase = Phase.IN_EPOCH
         loop.counters.note_batch(trainer_state.batches_seen(trainer), trainer.global_step)
         self._lockstep.start_batch()
         if self._is_first_batch:
@@ -225,46 +254,50 @@ class Fit:
         self.loop.weights.note_trainable()
 
     def end_batch(self, outputs: Any, batch: Any) -> None:
-        trainer, loop = self._trainer, self.loop
+        trainer = self._trainer
+        loop = self.loop
         self._progress.end_batch()
         loop.counters.note_batch(loop.counters.batches, trainer.global_step)
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         if isinstance(loss, Tensor):
-            # Lightning hands over the loss divided by the accumulation count.
+            # Lightning has divided the loss by the accumulation count.
             loop.counters.add_loss(loss.detach().float() * trainer.accumulate_grad_batches)
         if loop.transport.is_site:
             loop.counters.add_samples(batch_size(batch) or 1)
 
-        self._has_synced, self._agreed, meeting = False, Flag.NONE, self._lockstep.data_meeting()
+        self._has_synced = False
+        self._agreed_flags = Flag.NONE
+        meeting = self._lockstep.data_meeting()
         if meeting and not self._lockstep.may_lag:
             loop.meet(meeting, signature=loop.counters.batches)
-        # An `optimizer_step` that leaves the step out still moves `global_step`, on every replica.
+        # A custom `optimizer_step` may skip the step. It counts anyway, as `global_step` advances on every replica.
         if self._has_stepped or trainer.global_step > self._global_step_at_batch_start:
             self._step()
         if self._lockstep.may_lag and (meeting or is_out_of_steps(trainer) or trainer_state.is_validation_due(trainer)):
             self._catch_up(outputs, batch)
-            if meeting and not (self._agreed & Flag.STOP or is_out_of_steps(trainer)):
+            if meeting and not (self._agreed_flags & Flag.STOP or is_out_of_steps(trainer)):
                 loop.meet(meeting, signature=loop.counters.batches)
-        if self._agreed & Flag.OUT_OF_TIME and self._store:
-            self._agreed |= Flag.STOP
+        if self._agreed_flags & Flag.OUT_OF_TIME and self._store:
+            self._agreed_flags |= Flag.STOP
             rank_zero_info(
                 f"DiLoCo: `max_time` is reached, so this site leaves at step {loop.steps}. The run stays open."
             )
-        elif self._agreed & Flag.OUT_OF_TIME:
+        elif self._agreed_flags & Flag.OUT_OF_TIME:
             rank_zero_info(f"DiLoCo: `max_time` is reached, so training stops with the sync at step {loop.steps}.")
-        if self._agreed & Flag.STOP:
+        if self._agreed_flags & Flag.STOP:
             trainer.should_stop = True
         is_complete = is_out_of_steps(trainer) or (trainer.is_last_batch and is_last_epoch(trainer))
-        if self._agreed & Flag.STOP or is_complete:
+        if self._agreed_flags & Flag.STOP or is_complete:
             # A job that runs out of time leaves the rest of its run to a later job, or to the other sites.
             has_more = bool(self._store) or (has_limit(trainer) and not is_complete)
-            self._advance(partial(loop.finish, is_pause=bool(self._agreed & Flag.OUT_OF_TIME) and has_more))
+            self._advance(partial(loop.finish, is_pause=bool(self._agreed_flags & Flag.OUT_OF_TIME) and has_more))
 
     def _step(self) -> bool:
-        """Returns whether the run goes on."""
-        self._has_stepped, self._steps = False, self._steps + 1
+        """Count one step in the loop, and return whether the run goes on."""
+        self._has_stepped = False
+        self._steps = self._steps + 1
         self._advance(self.loop.step)
-        return not self._agreed & Flag.STOP
+        return not self._agreed_flags & Flag.STOP
 
     def _catch_up(self, outputs: Any = None, batch: Any = None) -> None:
         def end_earlier_batch() -> None:
@@ -272,44 +305,54 @@ class Fit:
                 callback.on_train_batch_end(self._trainer, self._trainer.lightning_module, outputs, batch, 0)
             self._stock.save_as_due()
             self._act_on_flags(at_once=True)
-            self._agreed = Flag.NONE
+            self._agreed_flags = Flag.NONE
 
-        if not (self._agreed & Flag.STOP or self.loop.finished):
+        if not (self._agreed_flags & Flag.STOP or self.loop.finished):
             TrainerCatchUp(self._trainer, self.loop, self._step, end_earlier_batch).run()
 
     def _advance(self, action: Callable[[], None]) -> None:
-        """Call one of the loop's methods, which may jump ahead, find the run ended, be pre-empted or time out."""
+        """Call a method of the loop, and act on its results.
+
+        The call may jump ahead, find that the run has ended, be pre-empted or time out.
+        """
         try:
             action()
         except PreemptedError as error:
-            self._agreed |= error.flags
-        except TimeoutError:  # unlike a failed collective, this leaves the state whole
+            self._agreed_flags |= error.flags
+        except TimeoutError:  # unlike a failed collective, a timeout leaves a state that can be saved
             self._follow_steps()
             self._saves.save_last()
             raise
         self._follow_steps()
         results = self.loop.take_results()
         for result in results:
-            self._agreed |= result.flags
+            self._agreed_flags |= result.flags
         if syncs := [result.sync for result in results if result.sync]:
             self._has_synced = True
             self._report.add(syncs)
             checks.check_first_batches_differ(syncs[-1].first_batches)
 
     def _follow_steps(self) -> None:
-        trainer, loop = self._trainer, self.loop
+        """Advance the Trainer to the loop's step if the loop has jumped, and stop the Trainer if the run is ending."""
+        trainer = self._trainer
+        loop = self.loop
         if loop.steps > self._steps:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler.step\(\)` before")
                 trainer_state.skip_steps(trainer, loop.steps - self._steps)
             self._steps = loop.steps
         if loop.is_ending and not is_out_of_steps(trainer):
-            self._agreed |= Flag.STOP
+            self._agreed_flags |= Flag.STOP
             trainer.should_stop = True
 
     def after_batch(self) -> bool:
-        """Returns whether to validate although this rank's own count of batches may not call for it."""
-        trainer, agreed, self.phase = self._trainer, Flag.NONE, Phase.AFTER_BATCH
+        """Save, stop or exit as the ranks have agreed.
+
+        Return whether this rank must validate now, even if its own batch count doesn't call for it.
+        """
+        trainer = self._trainer
+        agreed = Flag.NONE
+        self.phase = Phase.AFTER_BATCH
         self._stock.save_as_due()
         if self.loop.finished:
             # A replica that has skipped steps ends at a later batch, where a validation may be due.
@@ -322,8 +365,8 @@ class Fit:
         return bool(agreed & Flag.VALIDATE)
 
     def _act_on_flags(self, at_once: bool) -> None:
-        self._saves.queue_due(self.loop, self._agreed)
-        self._must_exit |= bool(self._agreed & (Flag.PREEMPT | Flag.REQUEUE)) and not self.loop.finished
+        self._saves.queue_due(self.loop, self._agreed_flags)
+        self._must_exit |= bool(self._agreed_flags & (Flag.PREEMPT | Flag.REQUEUE)) and not self.loop.finished
         self._preemption.log_lead_time()
         if at_once:
             self._save_and_exit_as_agreed()
@@ -357,13 +400,13 @@ class Fit:
 
     @contextmanager
     def epoch_end(self) -> Iterator[None]:
-        trainer, self.phase = self._trainer, Phase.BETWEEN_EPOCHS
+        trainer = self._trainer
+        self.phase = Phase.BETWEEN_EPOCHS
         self._progress.end_batch()
         # The last batch's hook is skipped when `on_train_batch_start` returns -1, or a stream ends early.
         self._lockstep.end_epoch(self._catch_up)
-        if not self.loop.finished and (
-            is_out_of_steps(trainer) or (is_last_epoch(trainer) and not trainer.should_stop)
-        ):
+        is_complete = is_out_of_steps(trainer) or (is_last_epoch(trainer) and not trainer.should_stop)
+        if is_complete and not self.loop.finished:
             self._finish_outside_batch()
         self._scores.watch_schedulers()
         with self._around_epoch_hook("on_train_epoch_end"):
@@ -381,7 +424,7 @@ class Fit:
             self._advance(loop.abandon_round)  # an early stop keeps the weights that were scored
         elif not loop.finished:
             self._finish_outside_batch()
-        if not loop.finished:  # pre-empted while it waited
+        if not loop.finished:  # the job was pre-empted while it waited for the last sync
             self._act_on_flags(at_once=True)
         self._report.print_summary()
 
@@ -394,10 +437,14 @@ class Fit:
     def _saving(self) -> Iterator[None]:
         can_restore = self._resumption is None or self._resumption.has_restored_loops
         if self.has_loop:
-            with self._exporting() if anyone_acts_in(self._trainer, "on_save_checkpoint") else nullcontext():
+            with (
+                self._global_weights_for_save()
+                if anyone_acts_in(self._trainer, "on_save_checkpoint")
+                else nullcontext()
+            ):
                 yield
         elif self._is_set_up and can_restore and self._trainer.optimizers:
-            # Before training, a loop is built for the save alone: later hooks may still change the weights.
+            # Before training, build a temporary loop for the save, because later hooks may still change the weights.
             loop = self._build_loop()
             yield
             loop.weights.overwrite_local()
@@ -407,8 +454,11 @@ class Fit:
             yield
 
     @contextmanager
-    def _exporting(self) -> Iterator[None]:
-        """Within a training step the weights stay as they are, because its backward pass needs them."""
+    def _global_weights_for_save(self) -> Iterator[None]:
+        """Put the global weights into the model for the hooks of a save.
+
+        Within a training step the local weights stay in place, because the backward pass needs them.
+        """
         if self._progress.is_in_batch or self.loop.finished:
             yield
             return
@@ -420,5 +470,6 @@ class Fit:
         if self._resumption and "phase" in self._resumption.source.progress:  # nothing has been trained since
             return dict(self._resumption.source.progress)
         progress = self._progress.record(self.loop.counters, self.phase is Phase.AFTER_BATCH, self._training_rng)
-        written, rewrites = self._hook_weights.written_so_far(), self._hook_weights.rewrites
+        written = self._hook_weights.written_so_far()
+        rewrites = self._hook_weights.rewrites
         return progress | {"scores": self._scores.state(), "written": written, "rewrites": rewrites + bool(written)}

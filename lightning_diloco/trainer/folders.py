@@ -1,4 +1,4 @@
-"""Which folders a Trainer's checkpoints go to, and which checkpoint a `ckpt_path` means."""
+"""Decides which folders a Trainer's checkpoints go to, and which checkpoint a `ckpt_path` refers to."""
 
 import os
 
@@ -23,18 +23,27 @@ from lightning_diloco.trainer.stock_callbacks import is_dry_run, of_kind
 
 class Folders:
     def __init__(self, trainer: Trainer, layout: Layout, world: Context, saver: Saver) -> None:
-        """Build it before the callbacks' `setup`, which would meet a bad bucket on one rank only. Collective."""
-        self._trainer, self._layout, self._world, self._saver = trainer, layout, world, saver
+        """Check and open the checkpoint folders. Every rank must call this.
+
+        Call it before the callbacks' `setup`, where a bad bucket would raise an error on one rank only.
+        """
+        self._trainer = trainer
+        self._layout = layout
+        self._world = world
+        self._saver = saver
         self._fitting = trainer.state.fn == TrainerFn.FITTING
         self._writes = self._fitting and not is_dry_run(trainer)
         root = run_or_raise(world, lambda: checked_url(trainer.default_root_dir))
-        self._default = layout.own_folder(os.path.join(root, "checkpoints"))
+        self._default_url = layout.own_folder(os.path.join(root, "checkpoints"))
         for callback in of_kind(self._trainer, CheckpointMixin):
-            callback.dirpath = callback.dirpath or self._default
-        # A folder that Lightning picks carries the logger's version, so the next run would not look there.
-        self._chosen = [callback for callback in of_kind(self._trainer, ModelCheckpoint) if callback.dirpath]
-        self._open(self._chosen)
-        for callback in self._chosen:
+            callback.dirpath = callback.dirpath or self._default_url
+        # Leave out the callbacks whose folder Lightning picks.
+        # Such a path contains the logger's version, so the next run would not look there.
+        self._callbacks_with_folder = [
+            callback for callback in of_kind(self._trainer, ModelCheckpoint) if callback.dirpath
+        ]
+        self._open(self._callbacks_with_folder)
+        for callback in self._callbacks_with_folder:
             if self._fitting and not isinstance(callback, CheckpointMixin) and not self._folder(callback).is_local:
                 rank_zero_warn(
                     f"A stock ModelCheckpoint points at the remote folder {callback.dirpath}. Lightning itself can't "
@@ -56,17 +65,26 @@ class Folders:
                     )
 
     def for_last(self) -> Folder:
-        """Where a pre-emption saves."""
-        return self._folder(self._chosen[0]) if self._chosen else Folder(self._default, None, self._saver.policy)
+        """Return the folder that last.ckpt is saved to on a pre-emption."""
+        return (
+            self._folder(self._callbacks_with_folder[0])
+            if self._callbacks_with_folder
+            else Folder(self._default_url, None, self._saver.policy)
+        )
 
     def resolve(self, path: str | None) -> Candidate | None:
-        """The same answer on every rank, verified. None only if there is nothing to load."""
+        """Find and verify the checkpoint that `path` refers to, or return None if there is nothing to load.
+
+        Every rank gets the same answer.
+        """
         callbacks = of_kind(self._trainer, ModelCheckpoint)
         self._open(callbacks)
-        # Before the search, or a writer that is on its way out could commit after it.
-        for callback in callbacks if self._writes else ():
-            self._saver.claim(self._folder(callback))
-        folders = list({folder.root: folder for folder in [*map(self._folder, callbacks), self.for_last()]}.values())
+        # Claim the folders first. Otherwise a job that is still exiting could commit a newer save after the search.
+        if self._writes:
+            for callback in callbacks:
+                self._saver.claim(self._folder(callback))
+        by_root = {folder.root: folder for folder in [*map(self._folder, callbacks), self.for_last()]}
+        folders = list(by_root.values())
         world = self._world
         candidates = on_first_rank(world, lambda: self._candidates(path, folders), f"look for the checkpoint {path!r}")
         if not candidates and path == "last":
@@ -80,7 +98,7 @@ class Folders:
         if path == "last":
             return search.newest_first(folders)
         if self._fitting and slurm.was_requeued():
-            # A requeued job goes on from its own saves, whatever it was first started from.
+            # A requeued job resumes from its own saves, whichever `ckpt_path` it was first started with.
             saves = search.newest_first(folders)
             if any(save.manifest and save.manifest.slurm_job == slurm.job_id() for save in saves):
                 return saves
@@ -91,5 +109,6 @@ class Folders:
         candidates = search.starting_at(folder, name)
         if self._fitting or candidates[0].side is None:
             return candidates
-        # Evaluation gets the weights that were asked for or an error, and an unsharded model's need no side folder.
+        # Evaluation never falls back to an older save: it gets the requested weights or an error.
+        # An unsharded model's weights can be read without the side folder.
         return candidates[:1] if candidates[0].manifest else [Candidate(folder, name)]

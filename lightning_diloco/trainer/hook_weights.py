@@ -1,4 +1,4 @@
-"""Shows hooks the global weights, honours what they write, and says when the ranks' weights differ."""
+"""Runs hooks on the global weights, keeps the weights that they write, and warns when the ranks' weights differ."""
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -26,17 +26,21 @@ class HookWeights:
         # How often a hook has replaced the global weights.
         self.rewrites = rewrites
         self._is_validating = False
-        # Set if hooks have put other weights than the global ones in for this validation.
+        # A checksum of the weights that hooks have swapped in for this validation, or 0 if they swapped in none.
         self._scored_fingerprint = 0
 
     @contextmanager
     def global_weights(self, hooks: str, is_validation: bool = False) -> Iterator[None]:
-        """All ranks must come. `hooks` names what runs inside."""
+        """Put the global weights into the model while hooks run. Every rank must enter this context.
+
+        `hooks` names the hooks in messages.
+        """
         loop = self._loop
         if loop.finished or loop.swap.set_aside is not None:
             yield
             return
-        self._is_validating, self._scored_fingerprint = is_validation, 0
+        self._is_validating = is_validation
+        self._scored_fingerprint = 0
         with loop.global_weights():
             yield
             written = loop.swap.written()
@@ -44,7 +48,7 @@ class HookWeights:
             headers = loop.meet(f"the end of {hooks}", flags=flags, fingerprint=self._scored_fingerprint)
             self._check_scored_alike(headers)
             if is_written := bool(agreed_flags(headers) & Flag.WEIGHTS_WRITTEN):
-                self._honour(written, hooks)
+                self._keep_written(written, hooks)
             if is_written or not is_validation:
                 loop.swap.keep_written_buffers()
             elif undone := loop.weights.buffers.written():
@@ -54,13 +58,16 @@ class HookWeights:
                 )
 
     def note_scored(self) -> None:
-        """Call at a validation's first batch."""
+        """Record a checksum of any weights that hooks have swapped in. Call it at a validation's first batch."""
         if self._loop.swap.written():
             parameters = [item.parameter for item in self._loop.weights.parameters]
             self._scored_fingerprint = 1 + checksum(fingerprints(parameters))
 
     def written_so_far(self) -> set[str]:
-        """For a save inside the hooks. Weights that were only swapped in to be scored don't count."""
+        """Return the names of the parameters that the running hooks have written, for a save inside those hooks.
+
+        Weights that were swapped in only for validation don't count.
+        """
         written = set() if self._scored_fingerprint else self._loop.swap.written()
         if written or not self._is_validating:
             self._loop.swap.keep_written_buffers()
@@ -71,7 +78,12 @@ class HookWeights:
         if any(header.fingerprint != headers[rank % size].fingerprint for rank, header in enumerate(headers)):
             rank_zero_warn(f"The replicas scored different weights in validation. {_LIKELY_CAUSE}")
 
-    def _honour(self, written: Collection[str], hooks: str) -> None:
+    def _keep_written(self, written: Collection[str], hooks: str) -> None:
+        """Keep the weights that hooks have written.
+
+        They become the global weights if all ranks wrote the same values and the run allows it.
+        Otherwise they count as local weights.
+        """
         loop = self._loop
         by_rank = loop.groups.world.gather_objects(written)
         names = set().union(*by_rank)
@@ -96,16 +108,22 @@ class HookWeights:
         weights = self._loop.weights
         reshard(weights.model)
         stage = self._loop.groups.position.stage
-        buffers = {
-            f"{name} (stage {stage})" if stage else name: b for name, b in persistent_buffers(weights.model).items()
-        }
+        suffix = f" (stage {stage})" if stage else ""
+        buffers = {name + suffix: buffer for name, buffer in persistent_buffers(weights.model).items()}
         if differing := self._differing({item.name: item.parameter for item in weights.parameters} | buffers):
             rank_zero_warn(f"After `fit` the ranks hold different values of {listed(differing)}. {_LIKELY_CAUSE}")
 
     def _differing(self, tensors: Mapping[str, Tensor]) -> set[str]:
-        """Those of which two ranks hold the same part with other values. Collective."""
+        """Return the names of the tensors for which two ranks hold different values of the same shard.
+
+        Every rank must call this.
+        """
         held = {(name, Shard.of(tensor).offset): tensor for name, tensor in tensors.items() if local(tensor).numel()}
         own = dict(zip(held, fingerprints(list(held.values())), strict=True))
         first: dict[tuple[str, tuple[int, ...]], int] = {}
-        by_rank = self._loop.groups.world.gather_objects(own)
-        return {part[0] for its in by_rank for part, value in its.items() if first.setdefault(part, value) != value}
+        differing: set[str] = set()
+        for rank_fingerprints in self._loop.groups.world.gather_objects(own):
+            for (name, offset), fingerprint in rank_fingerprints.items():
+                if first.setdefault((name, offset), fingerprint) != fingerprint:
+                    differing.add(name)
+        return differing

@@ -1,4 +1,4 @@
-"""Sees to it that the ranks of a job keep to one step, run out of data together, and stop together."""
+"""Keeps the ranks of a job at the same step, and makes them run out of data and stop together."""
 
 import math
 from collections.abc import Callable
@@ -30,7 +30,7 @@ def has_limit(trainer: Trainer) -> bool:
 
 
 def steps_left(trainer: Trainer) -> int | None:
-    """How many steps the run can be expected to make yet. None if it has no known end."""
+    """Estimate how many steps the run has left, or return None if it has no known end."""
     total = trainer.estimated_stepping_batches
     if not 0 <= total < math.inf:
         return None
@@ -40,7 +40,7 @@ def steps_left(trainer: Trainer) -> int | None:
 
 
 def is_out_of_time(trainer: Trainer) -> bool:
-    """Whether `max_time` is what stops training. A timer that goes by epochs has set `should_stop` itself."""
+    """Return whether `max_time` is what stops training. A timer that checks by epoch has set `should_stop` itself."""
     remaining = (timer.time_remaining() for timer in stock_callbacks.of_kind(trainer, Timer))
     has_stopped = trainer.should_stop and any(seconds is not None and seconds <= 0 for seconds in remaining)
     return (has_stopped or stock_callbacks.is_out_of_time(trainer)) and not is_out_of_steps(trainer)
@@ -58,9 +58,10 @@ def why_stopping(trainer: Trainer) -> str:
 
 
 class TrainerCatchUp(CatchUp):
-    """Counts the steps that this replica has skipped and others have not, before a meeting that goes by batches.
+    """Counts the steps that this replica has skipped and others have taken, before a meeting that is due by batches.
 
-    `step` counts one, and says whether the run goes on. `end_earlier_batch` joins the saves that followed it elsewhere.
+    `step` counts one step, and returns whether the run goes on.
+    `end_earlier_batch` joins the saves that the other replicas make after such a step.
     """
 
     def __init__(
@@ -86,50 +87,60 @@ class TrainerCatchUp(CatchUp):
         return self._count_step()
 
     @override
-    def _join_others(self, theirs: Header) -> None:
-        if theirs.batches < self._loop.counters.batches:
+    def _join_others(self, header: Header) -> None:
+        if header.batches < self._loop.counters.batches:
             self._end_earlier_batch()
 
 
 class Lockstep:
     def __init__(self, trainer: Trainer, loop: Loop) -> None:
-        self._trainer, self._loop = trainer, loop
+        self._trainer = trainer
+        self._loop = loop
         self._stop_is_asked = False
 
     def start_batch(self) -> None:
-        if self._may_run_dry() and self._anyone_in_replica(False):
+        if self._data_may_end_early() and self._anyone_in_replica(False):
             self._loop.meet("a batch with more to come")
 
     def data_meeting(self) -> str | None:
-        """After a batch: the occasion on which the ranks must check that their data ends together, if any."""
-        trainer, ends = self._trainer, self._trainer.is_last_batch
+        """Return the occasion of the meeting that checks that the ranks' data ends together, if one is due.
+
+        Call it after a batch.
+        """
+        trainer = self._trainer
+        ends = trainer.is_last_batch
         if is_out_of_steps(trainer):
             return None
         # A rank whose stream goes on must come to the meeting too, or it would wait for its replica's gradients.
-        if self._anyone_in_replica(ends) if math.isinf(trainer.num_training_batches) else ends:
+        must_meet = self._anyone_in_replica(ends) if math.isinf(trainer.num_training_batches) else ends
+        if must_meet:
             return "the end of its data" if ends else "a batch with more to come"
         return None
 
     @property
     def may_lag(self) -> bool:
-        """Under manual optimization, one replica may skip a step that the others take."""
+        """Whether one replica may skip a step that the others take, which manual optimization allows."""
         return not self._trainer.lightning_module.automatic_optimization and self._loop.groups.topology.replicas > 1
 
     def end_epoch(self, catch_up: Callable[[], None]) -> None:
-        if self._may_run_dry():
+        if self._data_may_end_early():
             self._anyone_in_replica(True)
         if self.may_lag:
             catch_up()
         self._loop.meet("the end of an epoch")
 
     def stop_request(self) -> Flag:
-        """For the next sync to carry."""
-        wishes = Flag.STOP if self._stop_is_asked else Flag.NONE
-        wishes |= Flag.STOP | Flag.OUT_OF_TIME if is_out_of_time(self._trainer) else Flag.NONE
-        return wishes if trainer_state.can_stop_early(self._trainer) else Flag.NONE
+        """Return the flags with which this rank asks to stop at the next sync."""
+        flags = Flag.STOP if self._stop_is_asked else Flag.NONE
+        if is_out_of_time(self._trainer):
+            flags |= Flag.STOP | Flag.OUT_OF_TIME
+        return flags if trainer_state.can_stop_early(self._trainer) else Flag.NONE
 
     def all_ask_to_stop(self) -> bool:
-        """If every rank has set `should_stop` in this batch, it stands. Otherwise it waits for the next sync."""
+        """Return whether every replica has set `should_stop` in this batch, so that training stops now.
+
+        If only some replicas have, `should_stop` is cleared, and their request waits for the next sync.
+        """
         trainer = self._trainer
         if not self._anyone_in_replica(trainer.should_stop and trainer_state.can_stop_early(trainer)):
             return False
@@ -138,7 +149,7 @@ class Lockstep:
         return trainer.should_stop
 
     def agree_on_stopping(self, occasion: str, also: Flag = Flag.NONE) -> Flag:
-        """Where all ranks meet anyway, one rank's `should_stop` holds for all."""
+        """Meet all ranks, and set `should_stop` on all of them if any has set it. Return the agreed flags."""
         own = also | (Flag.STOP if self._trainer.should_stop else Flag.NONE)
         agreed = agreed_flags(self._loop.meet(occasion, flags=own))
         self._trainer.should_stop = bool(agreed & Flag.STOP)
@@ -149,7 +160,10 @@ class Lockstep:
         self._loop.groups.replica.all_reduce(votes, "max").wait()
         return bool(votes)
 
-    def _may_run_dry(self) -> bool:
-        """A stream can end before its stated length without notice, and would leave its peers waiting for gradients."""
+    def _data_may_end_early(self) -> bool:
+        """Return whether a loader is a stream with a stated length.
+
+        Such a stream can end early without notice, which would leave the replica's other ranks waiting for gradients.
+        """
         is_stream = any(map(has_iterable_dataset, trainer_state.train_loaders(self._trainer)))
         return is_stream and math.isfinite(self._trainer.num_training_batches)

@@ -1,6 +1,7 @@
-"""Lightning is released twice, as `lightning.pytorch` and as `pytorch_lightning`: the same code, but other classes.
+"""Supports both of Lightning's namespaces, `lightning.pytorch` and `pytorch_lightning`.
 
-This package imports the first. It finds a class's counterpart in the second only when a user has imported that.
+They have the same code, but their classes are distinct objects. This package imports `lightning.pytorch`.
+It looks up a class's counterpart in `pytorch_lightning` only if the user has imported that.
 """
 
 import sys
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-# The bases of our mixins, which each namespace completes with its own class.
+# The mixins' bases for type checking. At run time, each mixin is combined with the class of one namespace.
 if TYPE_CHECKING:
     from lightning.pytorch import Callback as AnyCallback
     from lightning.pytorch.callbacks import ModelCheckpoint as AnyModelCheckpoint
@@ -20,8 +21,9 @@ else:
 __all__ = ["AnyCallback", "AnyDDPStrategy", "AnyModelCheckpoint"]
 
 T = TypeVar("T")
-NEW, OLD = "lightning.pytorch", "pytorch_lightning"
-# Where users find our classes for each.
+NEW = "lightning.pytorch"
+OLD = "pytorch_lightning"
+# For each namespace, the module from which users import this package's classes.
 ENTRY = {NEW: "lightning_diloco", OLD: "lightning_diloco.pytorch_lightning"}
 
 
@@ -30,20 +32,25 @@ def namespace_of(instance: object) -> str:
 
 
 def _under_old_name(stock: Any) -> Any:
-    """A class, function or module of Lightning's. Anything else comes back as it is."""
+    """Return the `pytorch_lightning` counterpart of a class, function or module of Lightning.
+
+    Return `stock` itself if it is not Lightning's, or if the counterpart's module has not been imported.
+    """
     is_module = not hasattr(stock, "__qualname__")
     name = stock.__name__ if is_module else stock.__module__
     module = sys.modules.get(name.replace(NEW, OLD).replace("lightning.fabric", "lightning_fabric"))
-    return stock if module is None else module if is_module else getattr(module, stock.__qualname__)
+    if module is None:
+        return stock
+    return module if is_module else getattr(module, stock.__qualname__)
 
 
 def counterpart(stock: T, instance: object) -> T:
-    """What `stock` is in the namespace of a Trainer, a module or a strategy."""
+    """Return the counterpart of `stock` in the namespace of `instance`, which is a Trainer, a module or a strategy."""
     return _under_old_name(stock) if namespace_of(instance) == OLD else stock
 
 
 def either(*kinds: type[T]) -> tuple[type[T], ...]:
-    """For `isinstance`. A Trainer also takes the other namespace's callbacks."""
+    """Return the classes and their counterparts, for `isinstance`. A Trainer takes callbacks from both namespaces."""
     return (*kinds, *map(_under_old_name, kinds))
 
 

@@ -1,4 +1,4 @@
-"""From a signal on one rank to a save and an exit on all."""
+"""Handles pre-emption: a signal on any one rank makes all ranks save and exit."""
 
 import os
 import signal
@@ -21,12 +21,12 @@ from lightning_diloco.trainer.saves import Saves
 
 
 def while_spawning(forward_signal: Callable[[int], None]) -> AbstractContextManager[None]:
-    """For the parent of ranks that are started by spawn or fork."""
+    """Return a context in which the parent of spawned or forked ranks forwards pre-emption signals to them."""
     return signals.handling([*signals.numbers("SIGTERM", "SIGUSR1"), *signals.of_submitit()], forward_signal)
 
 
 class Preemption:
-    """Signals only set `requests`, which travel with the next sync."""
+    """Handles the signals of one `fit`. A signal only sets `requests`, which the next sync carries to all ranks."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
@@ -38,7 +38,8 @@ class Preemption:
         own: list[int] = [job.requeue_signal] if job and job.requeue_signal else signals.numbers("SIGUSR1")
         self._requeue_signals = [*own, *signals.of_submitit()]
         self._submitit_handlers = {number: signal.getsignal(number) for number in signals.of_submitit()}
-        self._logged_for: float | None = None
+        # The duration of a save that the logged lead time was based on. None until a lead time has been logged.
+        self._logged_save_seconds: float | None = None
 
     def handling_signals(self) -> AbstractContextManager[None]:
         return signals.handling([signal.SIGTERM, *self._requeue_signals], self._note_signal)
@@ -48,17 +49,19 @@ class Preemption:
         self.requests |= Flag.REQUEUE if number in self._requeue_signals else Flag.PREEMPT
 
     def begin(self, loop: Loop, saves: Saves) -> None:
-        self._loop, self._saves = loop, saves
-        self._began_at, self._first_step = time.monotonic(), loop.steps
+        self._loop = loop
+        self._saves = saves
+        self._began_at = time.monotonic()
+        self._first_step = loop.steps
 
     def exit_unsaved(self) -> NoReturn:
-        """Collective. For a signal that comes before anything was trained."""
+        """Exit without a save, after a signal that came before any training. Every rank must call this."""
         self._exit()
 
     def save_and_exit(self) -> NoReturn:
-        """Collective, once the ranks have agreed to."""
+        """Save last.ckpt and exit. Every rank must call this, once the ranks have agreed to."""
         url = self._saves.save_last()
-        advice = f" {self._lead_time()}" if self._logged_for is None else ""
+        advice = f" {self._lead_time()}" if self._logged_save_seconds is None else ""
         rank_zero_info(f"DiLoCo: pre-empted at step {self._trainer.global_step}, and saved {url}.{advice}")
         self._exit()
 
@@ -70,36 +73,48 @@ class Preemption:
             if self._trainer.is_global_zero:
                 self._requeue(received, terminated=number not in self._requeue_signals)
         finally:
-            # A launcher kills all ranks when the first one exits.
+            # Wait for the requeue, because a launcher kills all ranks as soon as one of them exits.
             world.barrier().wait()
-        # Later Lightning releases build it without an argument.
+        # In later Lightning releases this exception takes no argument, so the exit code is set separately.
         exception = counterpart(SIGTERMException, self._trainer)()
         SystemExit.__init__(exception, 128 + number)
         raise exception from None
 
     def _requeue(self, received: set[int], terminated: bool) -> None:
-        """submitit's handler keeps its own count of requeues, so it does the job where its signal has come."""
-        handlers = self._submitit_handlers.items()
-        submitit = next((partial(call, n, None) for n, call in handlers if n in received and callable(call)), None)
+        """Requeue the job if that is allowed.
+
+        If submitit's signal has arrived, its handler does the requeueing, because submitit counts requeues itself.
+        """
+        submitit: Callable[[], object] | None = None
+        for number, handler in self._submitit_handlers.items():
+            if number in received and callable(handler):
+                submitit = partial(handler, number, None)
+                break
         if slurm.job_id() and (submitit or self._may_requeue):
             slurm.requeue(terminated, instead=submitit)
         elif submitit and not terminated:
             submitit()
 
     def log_lead_time(self) -> None:
-        """Once. Under SLURM, which needs the figure in advance, once more if no save had been timed by then."""
-        seconds, logged = self._saves.saver.seconds, self._logged_for
+        """Log once how much notice a pre-emption needs, after a round and a save have been timed.
+
+        SLURM and torchrun need the figure in advance, so under them it is logged without waiting for a save.
+        Under SLURM it is then logged a second time, once a save has been timed.
+        """
+        seconds = self._saves.saver.seconds
+        logged = self._logged_save_seconds
         if slurm.job_id():
             is_due = logged is None or (seconds > 0 and not logged)
         else:
             is_due = logged is None and (seconds > 0 or _is_under_torchrun())
         if is_due and self._loop.schedule.rounds_by(self._loop.steps - self._first_step) > 0:
-            self._logged_for = seconds
+            self._logged_save_seconds = seconds
             rank_zero_info(f"DiLoCo: {self._lead_time()}")
 
     def _lead_time(self) -> str:
         step_seconds = (time.monotonic() - self._began_at) / max(1, self._loop.steps - self._first_step)
-        wait, save = self._loop.steps_to_agree * step_seconds, self._saves.saver.seconds
+        wait = self._loop.steps_to_agree * step_seconds
+        save = self._saves.saver.seconds
         sentences = [
             f"A pre-emption needs a lead time of about {wait + 2 * save:.1f} s: up to {wait:.1f} s to the next sync,",
             f"and {save:.1f} s each for its save and one in flight." if save else "plus a save, not timed yet.",

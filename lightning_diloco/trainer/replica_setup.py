@@ -14,7 +14,8 @@ from lightning_diloco.trainer.namespaces import counterpart
 
 
 def give_device_mesh(module: LightningModule, groups: Groups, device_type: str) -> None:
-    set_device_mesh(module, mesh := groups.device_mesh(device_type))
+    mesh = groups.device_mesh(device_type)
+    set_device_mesh(module, mesh)
     start_rng_tracker(mesh)
     share_rng_state(mesh, groups.tensor)
 
@@ -22,8 +23,9 @@ def give_device_mesh(module: LightningModule, groups: Groups, device_type: str) 
 def prepare_replica(
     strategy: OpenDDPStrategy, replica: Replica, tied: list[list[TensorAttribute]], source: CheckpointSource | None
 ) -> None:
-    """Cut the model, move it to its device, and load its weights."""
-    module, groups = strategy.lightning_module, replica.groups
+    """Cut out this rank's part of the model, move it to its device, and load its weights."""
+    module = strategy.lightning_module
+    groups = replica.groups
     assert module is not None
     if module.trainer.state.fn == "fit":
         checks.check_layout_can_train(replica, module.trainer, strategy.syncs_batchnorm)
@@ -39,7 +41,11 @@ def prepare_replica(
 
 
 def _step_methods(module: LightningModule) -> list[str]:
-    # With manual optimization the backward pass would come before the step's end, where FSDP2 prepares for it.
-    steps = ["training_step"] * module.automatic_optimization + ["validation_step", "test_step"]
+    """Return the names of the module's step methods that FSDP2 should treat as forward passes."""
+    steps = ["validation_step", "test_step"]
+    # FSDP2 prepares for the backward pass when the method returns.
+    # That is too late under manual optimization, where the backward pass runs inside `training_step`.
+    if module.automatic_optimization:
+        steps.insert(0, "training_step")
     stock = counterpart(LightningModule, module)
     return [name for name in steps if getattr(type(module), name) is not getattr(stock, name)]

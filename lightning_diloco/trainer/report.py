@@ -1,4 +1,4 @@
-"""What a run tells its user: the layout, each round's metrics, and a summary."""
+"""Reports a run to its user: the layout, each round's metrics, and a summary."""
 
 from typing import Any
 
@@ -22,23 +22,28 @@ def batch_size(batch: Any) -> int | None:
 
 class Report:
     def __init__(self, trainer: Trainer, loop: Loop) -> None:
-        self._trainer, self._loop, self._metrics = trainer, loop, RoundMetrics(loop)
+        self._trainer = trainer
+        self._loop = loop
+        self._metrics = RoundMetrics(loop)
 
     def print_layout(self, batch: Any) -> None:
-        loop, topology, samples = self._loop, self._loop.groups.topology, batch_size(batch)
+        loop = self._loop
+        topology = self._loop.groups.topology
+        samples = batch_size(batch)
         per_step = topology.data_size * self._trainer.accumulate_grad_batches
+        batch_per_replica = f"{samples * per_step} samples" if samples else f"{per_step} loader batches"
         options = loop.settings.describe()
         rank_zero_info(
             f"DiLoCo: {loop.describe_replicas()} (pipeline {topology.stages} "
             f"x data {topology.data_size} x tensor {topology.tensor_size}), batch per replica "
-            f"{f'{samples * per_step} samples' if samples else f'{per_step} loader batches'}\nDiLoCo: {options}"
+            f"{batch_per_replica}\nDiLoCo: {options}"
         )
         if loop.transport.replicas > 1:
             rank_zero_info(
                 "DiLoCo: unlike under DDP, each replica clips its own gradients, `sync_dist` in a training step covers "
                 "one replica, and buffers are averaged."
             )
-        # Waiting for the slowest loader's first batch is no fault of the link.
+        # Start timing only now, so that the wait for the slowest loader's first batch isn't counted against the link.
         self._metrics.start_clocks()
 
     def add(self, syncs: list[SyncReport]) -> None:

@@ -1,4 +1,4 @@
-"""The saves of one `fit` that no hook triggers: those that a sync agrees on, and the last."""
+"""Makes the saves of a `fit` that no hook triggers: those that the ranks agree on at a sync, and the last save."""
 
 import os
 
@@ -17,18 +17,22 @@ from lightning_diloco.trainer.stock_callbacks import of_kind
 
 class Saves:
     def __init__(self, trainer: Trainer, saver: Saver, folders: Folders) -> None:
-        self._trainer, self.saver, self._folders = trainer, saver, folders
+        self._trainer = trainer
+        self.saver = saver
+        self._folders = folders
 
     @property
     def callbacks(self) -> list[CheckpointMixin]:
         return of_kind(self._trainer, CheckpointMixin)
 
     def begin(self, steps: int, resumed_url: str | None) -> None:
-        for ours in self.callbacks:
-            ours.begin(steps)
-        for callback in of_kind(self._trainer, ModelCheckpoint) if resumed_url else ():
+        for diloco_checkpoint in self.callbacks:
+            diloco_checkpoint.begin(steps)
+        if not resumed_url:
+            return
+        for callback in of_kind(self._trainer, ModelCheckpoint):
             mark_step_saved(callback, self._trainer.global_step)
-            # Without its state, the callback would take the file for another run's and write last-v1.ckpt.
+            # A callback without restored state would assume that last.ckpt is another run's, and write last-v1.ckpt.
             if callback.save_last and resumed_url == Folder(callback.dirpath).url("last.ckpt"):
                 callback.last_model_path = os.path.join(callback.dirpath, "last.ckpt")
 
@@ -58,11 +62,14 @@ class Saves:
                 callback.flush(trainer, in_background=False)
             return callbacks[0].last_model_path
         folder = self._folders.for_last()
-        keepers = [
-            c for c in of_kind(trainer, ModelCheckpoint) if c.save_last and Folder(c.dirpath).root == folder.root
+        stock_callbacks = [
+            callback
+            for callback in of_kind(trainer, ModelCheckpoint)
+            if callback.save_last and Folder(callback.dirpath).root == folder.root
         ]
-        url = next((keeper.last_model_path for keeper in keepers if keeper.last_model_path), folder.url("last.ckpt"))
-        for keeper in keepers:
-            keeper.last_model_path = url
+        known_urls = (callback.last_model_path for callback in stock_callbacks if callback.last_model_path)
+        url = next(known_urls, folder.url("last.ckpt"))
+        for callback in stock_callbacks:
+            callback.last_model_path = url
         trainer.save_checkpoint(url, weights_only=False)
         return url

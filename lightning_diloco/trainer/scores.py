@@ -1,4 +1,4 @@
-"""Keeps stock callbacks and schedulers from counting a score of weights that have not moved."""
+"""Keeps Lightning's callbacks and plateau schedulers from counting a second score for the same global weights."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -16,7 +16,7 @@ from lightning_diloco.trainer.compat.trainer_state import fresh_metrics, known_m
 from lightning_diloco.trainer.namespaces import either
 from lightning_diloco.trainer.stock_callbacks import of_kind
 
-# Changes whenever the global weights do: the step of the last sync, and how often hooks have replaced them.
+# Identifies the global weights by the step of the last sync, and by how often hooks have replaced them.
 Version = tuple[int, int]
 UNTRAINED = (0, 0)
 
@@ -27,24 +27,26 @@ class Scores:
     ) -> None:
         self._patches = patches
         self._schedulers: list[ReduceLROnPlateau] = []
-        self._trainer, self._version = trainer, version
-        # Of the latest validation: the weights that it scored, whether they were new, and what it logged.
-        self._scored: Version = saved.get("scored", UNTRAINED)
+        self._trainer = trainer
+        self._version = version
+        # The version that the latest validation scored, whether it had been scored before, and the logged metrics.
+        self._scored_version: Version = saved.get("scored", UNTRAINED)
         self._is_repeat: bool = saved.get("is_repeat", False)
-        self._names: list[str] = saved.get("names", [])
-        # By reader: the version and the value that it last counted.
+        self._metric_names: list[str] = saved.get("names", [])
+        # For each callback or scheduler, the version and the value that it last counted.
         self._counted: dict[str, tuple[Version, float | None]] = dict(saved.get("counted", {}))
 
     def state(self) -> dict[str, Any]:
         return {
-            "scored": self._scored,
+            "scored": self._scored_version,
             "is_repeat": self._is_repeat,
-            "names": self._names,
+            "names": self._metric_names,
             "counted": dict(self._counted),
         }
 
     def start_validation(self, sync_every: int) -> None:
-        self._is_repeat, self._scored = self._scored == self._version(), self._version()
+        self._is_repeat = self._scored_version == self._version()
+        self._scored_version = self._version()
         if self._is_repeat:
             rank_zero_warn(
                 "Validation scores the global weights, and no sync has moved them since they were last scored or set. "
@@ -53,56 +55,70 @@ class Scores:
             )
 
     def end_validation(self) -> None:
-        self._names = list(fresh_metrics(self._trainer))
+        self._metric_names = list(fresh_metrics(self._trainer))
 
     def watch_callbacks(self) -> None:
-        """Only the judging is skipped. The callbacks' hooks do more, such as keeping last.ckpt."""
+        """Make `EarlyStopping` and `ModelCheckpoint` ignore repeated scores.
+
+        Only their comparison of scores is skipped. Their hooks still do the rest, such as keeping last.ckpt.
+        """
         for callback in of_kind(self._trainer, EarlyStopping, ModelCheckpoint):
             if callback.monitor is not None:
                 is_stopper = isinstance(callback, either(EarlyStopping))
                 patch = Patch.EARLY_STOPPING_CHECK if is_stopper else Patch.CHECKPOINT_RANKING
-                counts = partial(self._counts_for_callback, callback)
+                counts = partial(self._should_callback_count, callback)
                 self._patches.enter_context(patch.wrap(callback, partial(_call_if, counts)))
 
     def watch_schedulers(self) -> None:
-        """Call before scores are used. A module or callback may keep a plateau scheduler that it steps by hand."""
+        """Make every plateau scheduler ignore repeated scores. Call it before scores are used.
+
+        It also searches the attributes of the module and the callbacks, which may step a scheduler of their own.
+        """
         trainer: Any = self._trainer
         held = [config.scheduler for config in trainer.lr_scheduler_configs]
         for owner in (trainer.lightning_module, *trainer.callbacks):
             for value in vars(owner).values():
-                held += value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
+                if type(value) is dict:
+                    held += value.values()
+                elif type(value) in (list, tuple):
+                    held += value
+                else:
+                    held.append(value)
         for scheduler in held:
             if isinstance(scheduler, ReduceLROnPlateau) and scheduler not in self._schedulers:
                 self._schedulers.append(scheduler)
-                counts = partial(self._counts_for_scheduler, scheduler)
+                counts = partial(self._should_scheduler_count, scheduler)
                 self._patches.enter_context(Patch.PLATEAU_STEP.wrap(scheduler, partial(_call_if, counts)))
                 self._patches.enter_context(Patch.PLATEAU_STATE.wrap(scheduler, _state_without_patches))
 
-    def _counts_for_callback(self, callback: Any, *_: Any) -> bool:
+    def _should_callback_count(self, callback: Any, *_: Any) -> bool:
         value = self._trainer.callback_metrics.get(callback.monitor)
         if value is None:
-            return True  # the callback has its own message for that
-        # A callback's decision is collective, and a metric that isn't synced may repeat on one rank alone.
+            return True  # the callback reports the missing metric itself
+        # The ranks must agree, because the callback runs collectives, and an unsynced metric may repeat on one rank.
         agree = self._trainer.strategy.reduce_boolean_decision
-        return self._counts(callback.state_key, float(value), callback.monitor in self._names, agree)
+        return self._should_count(callback.state_key, float(value), callback.monitor in self._metric_names, agree)
 
-    def _counts_for_scheduler(self, scheduler: ReduceLROnPlateau, metrics: Any, *_: Any, **__: Any) -> bool:
+    def _should_scheduler_count(self, scheduler: ReduceLROnPlateau, metrics: Any, *_: Any, **__: Any) -> bool:
         schedulers = [config.scheduler for config in self._trainer.lr_scheduler_configs]
         if scheduler.optimizer not in self._trainer.optimizers and scheduler not in schedulers:
             return True
-        logged = (known_metrics(self._trainer).get(name) for name in self._names)
+        logged = (known_metrics(self._trainer).get(name) for name in self._metric_names)
         value = float(metrics)
-        is_score = self._trainer.validating or any(isinstance(each, Tensor) and each.item() == value for each in logged)
-        name = (
-            schedulers.index(scheduler)
-            if scheduler in schedulers
-            else self._trainer.optimizers.index(scheduler.optimizer)
+        is_score = self._trainer.validating or any(
+            isinstance(metric, Tensor) and metric.item() == value for metric in logged
         )
-        return self._counts(f"scheduler {scheduler in schedulers} {name}", value, is_score, bool)
+        is_configured = scheduler in schedulers
+        index = schedulers.index(scheduler) if is_configured else self._trainer.optimizers.index(scheduler.optimizer)
+        return self._should_count(f"scheduler {is_configured} {index}", value, is_score, bool)
 
-    def _counts(self, reader: str, value: float, is_from_validation: bool, agree: Callable[[bool], bool]) -> bool:
-        """Other hooks may score the global weights too, or log something else. Only an equal value tells which."""
-        version = self._scored if is_from_validation else self._version()
+    def _should_count(self, reader: str, value: float, is_from_validation: bool, agree: Callable[[bool], bool]) -> bool:
+        """Return whether `reader`, a callback or a scheduler, should count this value. If so, record the value.
+
+        A value from outside validation may be a score of the global weights, or something else.
+        Such a value is ignored only if both the version and the value are the ones that `reader` last counted.
+        """
+        version = self._scored_version if is_from_validation else self._version()
         last_version, last_value = self._counted.get(reader, (UNTRAINED, None))
         if version == last_version and (self._is_repeat if is_from_validation else agree(value == last_value)):
             return False

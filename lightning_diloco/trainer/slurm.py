@@ -1,4 +1,4 @@
-"""What the strategy asks of SLURM."""
+"""Identifies the current SLURM job, and requeues it."""
 
 import logging
 import os
@@ -19,10 +19,11 @@ def was_requeued() -> bool:
 
 
 def requeue(terminated: bool, instead: Callable[[], object] | None = None) -> None:
-    """Put this job back into the queue, or have `instead` do that, unless it is meant to end.
+    """Put this job back into the queue, unless the job is meant to end. If `instead` is given, call it to do so.
 
-    `scontrol` would also revive a job that is being cancelled. A SIGTERM means a cancellation too, unless the job has a
-    time of pre-emption: before 24.05, SLURM does not requeue a job that exits within its GraceTime.
+    The job's state is checked first, because `scontrol requeue` would also revive a job that is being cancelled.
+    A SIGTERM (`terminated`) counts as a cancellation, unless SLURM lists a pre-emption time for the job.
+    A pre-empted job must requeue itself: before 24.05, SLURM does not requeue a job that exits within its GraceTime.
     """
     job = job_id()
     try:

@@ -1,4 +1,4 @@
-"""Makes Lightning's own callbacks keep silent between syncs, and see the global weights."""
+"""Adapts Lightning's own callbacks, so that they don't communicate between syncs and they see the global weights."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -20,8 +20,8 @@ from lightning_diloco.patches import Around, Patch, do_nothing, has_own_attribut
 from lightning_diloco.trainer.compat import callbacks as private
 from lightning_diloco.trainer.namespaces import counterpart, either
 
-_OURS = ("lightning", "pytorch_lightning", "lightning_diloco")
-_TOUCH_WEIGHTS = (WeightAveraging, BaseFinetuning)
+_STOCK_PACKAGES = ("lightning", "pytorch_lightning", "lightning_diloco")
+_CALLBACKS_THAT_USE_WEIGHTS = (WeightAveraging, BaseFinetuning)
 
 
 def of_kind(trainer: Trainer, *kinds: type) -> list[Any]:
@@ -34,26 +34,29 @@ def is_dry_run(trainer: Trainer) -> bool:
 
 
 def is_out_of_time(trainer: Trainer) -> bool:
-    return any(private.checks_every_step(t) and t.time_remaining() <= 0 for t in of_kind(trainer, Timer))
+    return any(private.checks_every_step(timer) and timer.time_remaining() <= 0 for timer in of_kind(trainer, Timer))
 
 
 def is_stock(owner: object) -> bool:
-    return type(owner).__module__.partition(".")[0] in _OURS
+    return type(owner).__module__.partition(".")[0] in _STOCK_PACKAGES
 
 
 def acts_in(owner: object, hook: str) -> bool:
-    """Whether a callback or module has such a hook, and it may read or write the weights."""
+    """Return whether a callback or module implements `hook` in a way that may read or write the weights."""
     definer = next((kind for kind in type(owner).__mro__ if hook in vars(kind)), Callback)
-    is_inherited = definer.__module__.partition(".")[0] in _OURS and not issubclass(definer, either(*_TOUCH_WEIGHTS))
+    is_inherited = definer.__module__.partition(".")[0] in _STOCK_PACKAGES and not issubclass(
+        definer, either(*_CALLBACKS_THAT_USE_WEIGHTS)
+    )
     return not is_inherited or has_own_attribute(owner, hook)
 
 
 def hook_owners(trainer: Trainer, hook: str) -> list[object]:
-    """The callbacks and the module, in the order in which Lightning calls them."""
+    """Return the callbacks and the module, in the order in which Lightning calls `hook` on them."""
     callbacks: list[object] = trainer.callbacks  # type: ignore[attr-defined]
     monitors = counterpart(EarlyStopping, trainer), counterpart(Checkpoint, trainer)
-    late = [each for each in callbacks if hook == "on_train_epoch_end" and isinstance(each, monitors)]
-    return [*(each for each in callbacks if each not in late), trainer.lightning_module, *late]
+    late = [callback for callback in callbacks if hook == "on_train_epoch_end" and isinstance(callback, monitors)]
+    early = [callback for callback in callbacks if callback not in late]
+    return [*early, trainer.lightning_module, *late]
 
 
 def anyone_acts_in(trainer: Trainer, *hooks: str) -> bool:
@@ -61,16 +64,22 @@ def anyone_acts_in(trainer: Trainer, *hooks: str) -> bool:
 
 
 class StockCallbacks:
-    """`synced()` says whether the current batch has applied a sync."""
+    """Patches `Timer`, `ModelCheckpoint` and `WeightAveraging` for one `fit`.
+
+    `synced()` returns whether the current batch has applied a sync.
+    """
 
     def __init__(self, trainer: Trainer, loop: Loop, synced: Callable[[], bool]) -> None:
-        self._trainer, self._loop, self._synced = trainer, loop, synced
-        self._put_off: list[Callable[[], None]] = []
+        self._trainer = trainer
+        self._loop = loop
+        self._synced = synced
+        self._deferred_saves: list[Callable[[], None]] = []
 
     def patches(self, saving: Around) -> Iterator[AbstractContextManager[None]]:
-        """`saving` shows the global weights."""
+        """Yield the patches to enter. `saving` returns a context in which the model holds the global weights."""
         trainer = self._trainer
-        # These two would broadcast their clocks after every batch. The timer's verdict travels in the header instead.
+        # Timer and ModelCheckpoint would broadcast their clocks after every batch.
+        # Instead, a sync's header carries the timer's decision, and ModelCheckpoint checks its clock once a round.
         for timer in of_kind(trainer, Timer):
             yield Patch.TIMER_BATCH_END.wrap(timer, do_nothing)
         for saver in of_kind(trainer, ModelCheckpoint):
@@ -78,7 +87,7 @@ class StockCallbacks:
             if not is_stock(saver):
                 yield Patch.CHECKPOINT_SAVE.surround(saver, saving)
         for averager in of_kind(trainer, WeightAveraging):
-            # Its copy of the model dates from before the replicas were made equal.
+            # The callback copied the model before the replicas were given the same weights, so refresh its copy.
             if private.average_model(averager).n_averaged == 0:
                 with self._loop.global_weights():
                     private.average_model(averager).module.load_state_dict(trainer.lightning_module.state_dict())
@@ -89,21 +98,22 @@ class StockCallbacks:
 
     def _after_batch(self, saver: ModelCheckpoint, hook: Callable[..., None], *arguments: Any) -> None:
         if not private.saves_by_clock(saver) or self._ends_round():
-            self._put_off.append(partial(hook, *arguments))
-        # Lightning calls it before the module's hook, whose work a resumed run would then lack.
+            self._deferred_saves.append(partial(hook, *arguments))
+        # Lightning calls callbacks before the module. If the module has this hook too, the save waits for it,
+        # because a resumed run would otherwise lack that hook's work.
         if not acts_in(self._trainer.lightning_module, "on_train_batch_end"):
             self.save_as_due()
 
     def save_as_due(self) -> None:
-        while self._put_off:
-            self._put_off.pop(0)()
+        while self._deferred_saves:
+            self._deferred_saves.pop(0)()
 
     def _average_at_rounds_end(self, averager: WeightAveraging, *_: Any) -> None:
         if self._ends_round():
             self._average(averager)
 
     def average_last_round(self) -> None:
-        """For one that ends outside a batch."""
+        """Update the weight average once more, when training ends between two batches."""
         for averager in of_kind(self._trainer, WeightAveraging):
             self._average(averager)
 

@@ -1,4 +1,4 @@
-"""The strategy that users name. It passes Lightning's hooks on to a `Replica`, a `Fit` and a `Saver`."""
+"""The DiLoCo strategy for the Trainer. It passes Lightning's hooks on to a `Replica`, a `Fit` and a `Saver`."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -57,35 +57,38 @@ from lightning_diloco.trainer.stock_callbacks import of_kind
 T = TypeVar("T")
 # The entries of Lightning's checkpoint that hold weights.
 _WEIGHTS = ("state_dict", "current_model_state")
-# What exists only in the ranks' processes.
+# The attributes that exist only in the ranks' processes, and are left out of a pickle.
 _PER_PROCESS = ("_groups", "_saver", "_folders", "_source", "_replica", "_backward", "_fit", "_is_in_entry_point")
 
 
 class StrategyMixin(OpenDDPStrategy):
-    """Trains replicas that take local steps in silence and meet once a round for one outer step.
+    """Trains replicas that take local steps independently, and sync once a round with one outer step.
 
     Args:
         sync_every: Steps in a round. By default 30.
-        outer_lr: Learning rate of the outer step. This and the next two default to the constants of `merge`.
-        outer_momentum: Its Nesterov momentum.
+        outer_lr: Learning rate of the outer step. The defaults of this and the next two options depend on `merge`.
+        outer_momentum: Nesterov momentum of the outer step.
         momentum_warmup_steps: Steps over which that momentum rises from 0. With 0 the rule is the DiLoCo paper's.
         outer_optimizer: Builds an element-wise optimizer to use in place of the three options above.
-        ranks_per_replica: "auto" makes each node a replica, or on a single node the smallest replicas that fit.
-        outer_backend: "gloo", or "nccl" for blocking syncs on a fast fabric.
+        ranks_per_replica: Ranks in each replica. "auto" makes each node a replica. On a single node, it makes the
+            replicas as small as the layout allows.
+        outer_backend: "gloo", or "nccl" for blocking syncs on a fast network.
         outer_bucket_mb: Size of the pieces in which the model is exchanged.
         outer_connections: TCP connections to each other replica for the syncs.
         offload: Keep the outer state in host memory.
         compression: "bf16", "int8" or "int4". By default None.
         fragments: Parts of the model that are synced at staggered steps, each once a round. By default 1.
         overlap_steps: Steps for which training goes on while a fragment is exchanged. By default 0.
-        tune: Measure the link and the first steps, and choose those of these three and `sync_every` that aren't set.
-        merge: The outer rule. By default "spectral", or that of the run that is continued. Setting `outer_lr`, the
+        tune: Measure the link and the first steps, and then choose `sync_every`, `compression`, `fragments` and
+            `overlap_steps`. An option that you set keeps its value.
+        merge: The outer rule. By default "spectral", or the rule of the run that is resumed. Setting `outer_lr`, the
             momentum or `outer_optimizer` makes the default "mean", which is the DiLoCo paper's rule.
-        outlier_factor: A replica that moves this many times further than the rest is left out. None never does.
+        outlier_factor: A replica that moves this many times further than the rest is left out of the sync. None turns
+            this check off.
         zero1: Splits the inner optimizer's state over a replica's data ranks.
         tensor_parallel_size: Size of the "tensor_parallel" dimension of `self.device_mesh`.
         pipeline: Splits the model into the stages that `configure_pipeline` returns.
-        exchange: Makes this job one replica of a run that meets in a bucket.
+        exchange: Makes this job one replica of a run whose replicas sync through a storage bucket.
         timeout: How long to wait for another rank or for storage.
     """
 
@@ -157,8 +160,11 @@ class StrategyMixin(OpenDDPStrategy):
         if unknown := sorted(unknown_options(kwargs, DDPStrategy)):
             raise TypeError(f"DiLoCoStrategy has no option {', '.join(unknown)}. Check the spelling.")
         super().__init__(timeout=timeout, **kwargs)
-        self.zero1, self.tensor_parallel_size, self.pipeline = zero1, tensor_parallel_size, pipeline
-        self.exchange, self.timeout = exchange, timeout
+        self.zero1 = zero1
+        self.tensor_parallel_size = tensor_parallel_size
+        self.pipeline = pipeline
+        self.exchange = exchange
+        self.timeout = timeout
         self._was_built_empty = False
         self._tied_before_sharding: list[list[TensorAttribute]] = []
         self._until_teardown = ExitStack()
@@ -166,7 +172,7 @@ class StrategyMixin(OpenDDPStrategy):
     @classmethod
     @override
     def register_strategies(cls, strategy_registry: Any) -> None:
-        """The names for `Trainer(strategy=...)`, in either namespace."""
+        """Register the names for `Trainer(strategy=...)` with the registry of either namespace."""
         strategy_registry.register("diloco", cls, description="DiLoCo: local steps, rare syncs", override=True)
         strategy_registry.register(
             "diloco_auto", cls, description="DiLoCo, tuned to the link", override=True, tune=True
@@ -189,9 +195,9 @@ class StrategyMixin(OpenDDPStrategy):
 
     @property
     def data_shard(self) -> tuple[int, int]:
-        """(index, count) that an iterable dataset or a hand-made sampler must shard by."""
+        """The (index, count) by which an iterable dataset or a custom sampler must shard the data."""
         trainer = self.lightning_module and self.lightning_module.trainer
-        # Nothing is reduced across jobs, so each evaluates all of the data.
+        # Metrics are not reduced across sites, so each site evaluates all of the data.
         if trainer and (trainer.evaluating or trainer.sanity_checking or trainer.predicting):
             return self.topology.data_shard(self.global_rank)
         return self.layout.training_shard(self.global_rank, self.topology)
@@ -210,19 +216,22 @@ class StrategyMixin(OpenDDPStrategy):
         Args:
             inputs: The first stage's argument, or a tuple of them, with samples in dimension 0.
             target: The second argument of `loss_fn`.
-            loss_fn: Gives the mean loss of a microbatch from the last stage's outputs and its part of `target`.
+            loss_fn: Computes the mean loss of a microbatch from the last stage's outputs and its part of `target`.
             return_outputs: Return (loss, the last stage's outputs).
-            **keywords: Go to every stage whose `forward` takes them.
+            **keywords: Passed to every stage whose `forward` takes them.
 
         Returns:
-            On every stage, the batch's mean loss, or without `loss_fn` the last stage's outputs.
+            The batch's mean loss, on every stage. Without `loss_fn`, the last stage's outputs instead.
         """
-        batch, runner = Batch(inputs, target, keywords), self._replica.runner if self._replica else None
+        batch = Batch(inputs, target, keywords)
+        runner = self._replica.runner if self._replica else None
         if runner is None:
             loss, outputs = run_unsplit(self.module, batch, loss_fn)
         else:
             loss, outputs = runner.run(batch, loss_fn, return_outputs or loss_fn is None)
-        return outputs if loss_fn is None else (loss, outputs) if return_outputs else loss
+        if loss_fn is None:
+            return outputs
+        return (loss, outputs) if return_outputs else loss
 
     # For the package's callbacks
 
@@ -248,11 +257,11 @@ class StrategyMixin(OpenDDPStrategy):
 
     @property
     def loop(self) -> Loop | None:
-        """Exists from the start of training."""
+        """The outer loop, or None before training starts."""
         return self._fit.loop if self._fit and self._fit.has_loop else None
 
     def meet(self, occasion: str) -> None:
-        """During training, make sure that all ranks are here before they enter a collective of the world."""
+        """During training, check that all ranks have come for the same `occasion`. Call it before a collective."""
         if self.loop and not self.loop.finished:
             self.loop.meet(occasion)
 
@@ -264,7 +273,8 @@ class StrategyMixin(OpenDDPStrategy):
         with ExitStack() as stack:
             stack.enter_context(replaced(self, "_is_in_entry_point", True))
             if trainer.state.fn == TrainerFn.FITTING:
-                self._fit, self._saver = Fit(trainer, self.settings, self.exchange), None
+                self._fit = Fit(trainer, self.settings, self.exchange)
+                self._saver = None
                 stack.enter_context(loops.driving(trainer, self._fit))
                 stack.enter_context(self._fit.running())
             stack.callback(self._until_teardown.close)  # so that patches end in order, also after an error
@@ -274,11 +284,11 @@ class StrategyMixin(OpenDDPStrategy):
                 self._source = None
                 if self._saver:
                     self._saver.abandon()
-        # After an error the `on_exception` hooks still need the groups, and the `teardown` after them closes these.
+        # An error skips this line, because the `on_exception` hooks still need the groups. `teardown` closes them then.
         self._close_groups(has_failed=False)
 
     def _close_groups(self, has_failed: bool) -> None:
-        """A sharded model keeps the groups of its mesh. DDP's default process group stays too."""
+        """Close the run's process groups, except the default group and the groups of a sharded model's mesh."""
         self.ddp_options.pop("process_group", None)
         if self._groups is not None and self._groups.is_open:
             self._groups.close(has_failed=has_failed, keep=process_groups_of(self.module))
@@ -299,9 +309,12 @@ class StrategyMixin(OpenDDPStrategy):
     def setup_environment(self) -> None:
         super().setup_environment()
         trainer: Any = self.module.trainer
-        world, driver = self.groups.world, [*of_kind(trainer, CallbackMixin), self._callback_class()][0]
-        # First, so that every other callback sees a batch's end after its sync.
-        trainer.callbacks = [driver, *(other for other in trainer.callbacks if not isinstance(other, CallbackMixin))]
+        world = self.groups.world
+        given = of_kind(trainer, CallbackMixin)
+        diloco_callback = given[0] if given else self._callback_class()
+        others = [callback for callback in trainer.callbacks if not isinstance(callback, CallbackMixin)]
+        # DiLoCo's callback goes first, so that the others' `on_train_batch_end` runs after the batch's sync.
+        trainer.callbacks = [diloco_callback, *others]
         if self._is_fitting:
             gather_or_raise(world, lambda: checks.check_trainer(trainer))
             require_same("Trainer options", checks.describe_trainer(trainer), world)
@@ -311,11 +324,11 @@ class StrategyMixin(OpenDDPStrategy):
     @override
     @contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
-        is_cut = self.layout.model_parallel_size > 1
-        self._was_built_empty |= bool(empty_init and not is_cut)
+        is_model_parallel = self.layout.model_parallel_size > 1
+        self._was_built_empty |= bool(empty_init and not is_model_parallel)
         with (
-            super().tensor_init_context(empty_init and not is_cut),
-            torch.device("meta" if empty_init else "cpu") if is_cut else nullcontext(),
+            super().tensor_init_context(empty_init and not is_model_parallel),
+            torch.device("meta" if empty_init else "cpu") if is_model_parallel else nullcontext(),
         ):
             yield
 
@@ -332,7 +345,8 @@ class StrategyMixin(OpenDDPStrategy):
         _ready(self.accelerator).setup(trainer)
         self._replica = replica = Replica(self.module, self.layout, self.groups, self.root_device)
         checks.check_model(replica, self.spawns, self._was_built_empty)
-        tied, self._tied_before_sharding = self._tied_before_sharding, []
+        tied = self._tied_before_sharding
+        self._tied_before_sharding = []
         replica_setup.prepare_replica(self, replica, tied, self._source)
 
         self._backward = Backward(trainer, replica, self._wrap_in_ddp)
@@ -360,8 +374,9 @@ class StrategyMixin(OpenDDPStrategy):
         replica = _ready(self._replica)
         with replica.whole_model():
             super().setup_optimizers(trainer)
-            for optimizer in self.optimizers if self.pipeline else ():
-                note_whole_order(optimizer, self.module)
+            if self.pipeline:
+                for optimizer in self.optimizers:
+                    note_whole_order(optimizer, self.module)
         replica.adopt_optimizers(self.optimizers)
         self.optimizers_to_device()
 
@@ -383,7 +398,7 @@ class StrategyMixin(OpenDDPStrategy):
             if self._replica is not None:
                 self._replica.release()
             if self._replica is not None and self._replica.has_dtensors:
-                # A DTensor belongs on its mesh's device.
+                # Don't move the model to the CPU, because a DTensor must stay on its mesh's device.
                 self._until_teardown.enter_context(Patch.MODULE_TO_CPU.replace(self.module, do_nothing))
             elif self.lightning_module is not None:
                 set_device_mesh(self.module, None)
@@ -423,7 +438,7 @@ class StrategyMixin(OpenDDPStrategy):
 
     @override
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        # Past the DDP wrapper, which would skip its next buffer broadcast and so let validation change training.
+        # Bypass the DDP wrapper. Otherwise it would skip its next buffer broadcast, which would change training.
         with _ready(self._replica).forward_only(), self.precision_plugin.val_step_context():
             return self.module.validation_step(*args, **kwargs)
 
@@ -437,7 +452,7 @@ class StrategyMixin(OpenDDPStrategy):
         with _ready(self._replica).forward_only():
             return super().predict_step(*args, **kwargs)
 
-    # Collectives. Once a run's groups are closed, those over all ranks use the default group, as they do under DDP.
+    # Collectives. Once a run's groups are closed, collectives over all ranks use the default group, as under DDP.
 
     @override
     def barrier(self, *args: Any, **kwargs: Any) -> None:
@@ -481,7 +496,7 @@ class StrategyMixin(OpenDDPStrategy):
 
     @override
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        # `LightningModule.all_gather` names the world when its caller named no group.
+        # `LightningModule.all_gather` passes `WORLD` when its caller gave no group.
         if self._groups is None or group not in (None, torch.distributed.group.WORLD):
             return super().all_gather(tensor, group, sync_grads)
         context = self._data_ranks()
@@ -494,7 +509,10 @@ class StrategyMixin(OpenDDPStrategy):
             return context.peers.wait("an all-gather", partial(super().all_gather, tensor, context.group, sync_grads))
 
     def _data_ranks(self) -> Context:
-        """One rank for each shard of the data: of this replica while it trains, and of all replicas otherwise."""
+        """Return the ranks to reduce over, one for each shard of the data.
+
+        While an epoch trains, they are this replica's ranks. At any other time they come from all replicas.
+        """
         is_in_epoch = self._fit is not None and self._fit.phase is not Phase.BETWEEN_EPOCHS
         return self.groups.data if is_in_epoch and self.module.trainer.training else self.groups.all_data
 
@@ -541,7 +559,7 @@ class StrategyMixin(OpenDDPStrategy):
         )
 
     def _progress(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        take_loader_states(checkpoint)  # the position in the data that the fit records takes their place
+        take_loader_states(checkpoint)  # the data position in `Fit.progress` replaces Lightning's loader states
         return self.current_fit.progress()
 
     @override
@@ -555,11 +573,11 @@ class StrategyMixin(OpenDDPStrategy):
         if found is None:
             return None
         if not self._is_fitting:
-            self._fit = None  # the model no longer holds what it trained
+            self._fit = None  # the loaded weights replace the weights that the earlier `fit` trained
 
         def read() -> None:
-            to = ResumeTarget(self.layout, self.groups, self.settings, self._is_fitting)
-            self._source = open_source(to, found, weights_only is False, self.module)
+            target = ResumeTarget(self.layout, self.groups, self.settings, self._is_fitting)
+            self._source = open_source(target, found, weights_only is False, self.module)
 
         gather_from_storage(self.groups.world, read, f"read {found.url}")
         self.saver.note_resumed(found.url, found.manifest)
@@ -574,15 +592,16 @@ class StrategyMixin(OpenDDPStrategy):
 
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        # A source waits for `setup`, when the parameters have their place and dtype.
+        # A `CheckpointSource` loads its weights later, in `setup`, when the parameters have their device and dtype.
         if self._source is None:
             super().load_model_state_dict(checkpoint, strict)
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        source, replica = _ready(self._source), _ready(self._replica)
+        source = _ready(self._source)
+        replica = _ready(self._replica)
         if source.uncounted_steps:
-            # First, so that the stored learning rate replaces the one that the schedulers arrive at.
+            # Skip the steps before loading, so that the stored learning rate replaces the one that the schedulers set.
             trainer_state.skip_steps(self.module.trainer, source.uncounted_steps)
         gather_or_raise(self.groups.world, lambda: source.load_optimizers(replica, self.optimizers))
 

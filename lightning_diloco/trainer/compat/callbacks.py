@@ -1,4 +1,4 @@
-"""The private parts of Lightning's own callbacks."""
+"""Access to the private parts of Lightning's own callbacks."""
 
 from typing import Any
 from weakref import proxy
@@ -12,7 +12,7 @@ from lightning_diloco.trainer.namespaces import AnyModelCheckpoint
 
 
 class QueueingCheckpoint(AnyModelCheckpoint):
-    """ModelCheckpoint that queues its saves and removals, so that one snapshot can serve several files."""
+    """A ModelCheckpoint that queues its saves and removals, so that several files can share one snapshot."""
 
     queued_saves: list[str]
     queued_removals: list[str]
@@ -20,7 +20,8 @@ class QueueingCheckpoint(AnyModelCheckpoint):
     @override
     def _save_checkpoint(self, trainer: Trainer, filepath: str) -> None:
         self.queued_saves.append(filepath)
-        self._last_global_step_saved, self._last_checkpoint_saved = trainer.global_step, filepath
+        self._last_global_step_saved = trainer.global_step
+        self._last_checkpoint_saved = filepath
 
     @override
     def _remove_checkpoint(self, trainer: Trainer, filepath: str) -> None:
@@ -35,13 +36,17 @@ class QueueingCheckpoint(AnyModelCheckpoint):
 
 
 def announce_save(trainer: Trainer, callback: ModelCheckpoint) -> None:
-    """Loggers may read the file, so they hear of a background save only once it is committed."""
-    for logger in trainer.loggers if trainer.is_global_zero else ():
-        logger.after_save_checkpoint(proxy(callback))
+    """Tell the loggers of a save. Call it only once the save is committed, because a logger may read the file."""
+    if trainer.is_global_zero:
+        for logger in trainer.loggers:
+            logger.after_save_checkpoint(proxy(callback))
 
 
 def mark_step_saved(callback: ModelCheckpoint, global_step: int) -> None:
-    """Lightning doesn't restore this, and would save again in the middle of the next accumulation."""
+    """Tell the callback that `global_step` is saved already.
+
+    Lightning doesn't restore this on a resume, and would save again in the middle of the next accumulation.
+    """
     callback._last_global_step_saved = global_step
 
 
@@ -58,7 +63,7 @@ def average_model(callback: WeightAveraging) -> Any:
 
 
 def average_missed_steps(callback: WeightAveraging, module: nn.Module, global_step: int) -> None:
-    """Update once for each step since the last update, so that the decay still counts in steps."""
+    """Update the weight average once for each step since its last update, so that its decay still counts in steps."""
     for step in range(callback._latest_update_step, global_step):
         if callback.should_update(step_idx=step):
             average_model(callback).update_parameters(module)

@@ -1,4 +1,4 @@
-"""The subclass of Lightning's data fetcher that lets a resumed run go on from its place in the data."""
+"""A subclass of Lightning's data fetcher that lets a resumed run continue from its position in the data."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -14,12 +14,16 @@ from lightning_diloco.trainer.namespaces import either
 # The attributes in which samplers keep the samplers that they wrap. The last is that of DistributedSamplerWrapper.
 SAMPLER_LINKS = ("sampler", "batch_sampler", "_sampler")
 
-# Gives stand-ins for the loaders. It is also told whether the epoch is under way, and whether a batch is read ahead.
+# A function that wraps the loaders to track their positions.
+# Its arguments are the loaders, whether the epoch is under way, and whether the fetcher reads one batch ahead.
 Track = Callable[[list[Any], bool, bool], list[Any]]
 
 
 class LazyFetcher(_PrefetchDataFetcher):
-    """Opens the loaders at the first batch. Lightning opens them before it sets their epoch or restores anything."""
+    """Opens the loaders only when the first batch is fetched.
+
+    Lightning's own fetcher opens them before their epoch is set and before anything is restored.
+    """
 
     def __init__(self, track: Track) -> None:
         super().__init__()
@@ -52,7 +56,7 @@ class LazyFetcher(_PrefetchDataFetcher):
 
 
 class _Unopened:
-    """Has a loader's length, and none of its batches."""
+    """A placeholder that has a loader's length but yields no batches."""
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader
@@ -65,7 +69,10 @@ class _Unopened:
 
 
 def drawing_order_once(loader: Any) -> AbstractContextManager[None]:
-    """Make Lightning's sampler wrapper draw its order now, and keep it however often the loader is opened inside."""
+    """Make Lightning's sampler wrapper draw its order now.
+
+    Inside the returned context the order stays the same, however often the loader is opened.
+    """
     sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
     if not isinstance(sampler, either(DistributedSamplerWrapper)):
         return nullcontext()

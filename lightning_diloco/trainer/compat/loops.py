@@ -13,7 +13,8 @@ from lightning_diloco.trainer.compat.fetcher import LazyFetcher
 from lightning_diloco.trainer.fit import Fit
 from lightning_diloco.trainer.namespaces import either
 
-# `overriding` puts each mixin before the class of the Trainer's own loop, in whichever namespace that is.
+# The classes below are mixins, and have these bases only for type checking.
+# At run time, `overriding` combines each with the class of the Trainer's own loop, from either namespace.
 if TYPE_CHECKING:
     from lightning.pytorch.loops import _EvaluationLoop, _FitLoop, _TrainingEpochLoop
     from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
@@ -23,7 +24,7 @@ else:
 
 @contextmanager
 def driving(trainer: Trainer, fit: Fit) -> Iterator[None]:
-    """Make the Trainer's loops call `fit`."""
+    """Make the Trainer's loops call the given `Fit` inside this context."""
     with ExitStack() as stack:
         stack.enter_context(overriding(trainer, "fit_loop", FitLoop, fit=fit))
         stack.enter_context(overriding(trainer.fit_loop, "epoch_loop", EpochLoop, fit=fit))
@@ -37,7 +38,10 @@ class FitLoop(_FitLoop):
 
     @override
     def run(self) -> None:
-        """Lightning has restored its counters by now. If nothing is left to train, it calls no hook."""
+        """Call the `Fit` before and after training.
+
+        Lightning has restored its counters by now. If nothing is left to train, Lightning calls no hook at all.
+        """
         self.fit.before_training()
         super().run()
         self.fit.after_loops()
@@ -55,13 +59,13 @@ class FitLoop(_FitLoop):
     @property
     @override
     def restarted_mid_epoch(self) -> bool:
-        """If it is true, Lightning leaves out the hooks of the epoch's start."""
+        """True in a resumed epoch, so that Lightning skips the hooks of the epoch's start."""
         return self.fit.resumed_phase is not None or super().restarted_mid_epoch
 
     @property
     @override
     def is_resuming(self) -> bool:
-        """If it is true, Lightning doesn't start a new pass over the data."""
+        """True in a resumed epoch, so that Lightning doesn't start a new pass over the data."""
         return self.fit.resumed_phase is not None or super().is_resuming
 
     @property
@@ -71,7 +75,10 @@ class FitLoop(_FitLoop):
 
     @_data_fetcher.setter
     def _data_fetcher(self, fetcher: _DataFetcher | None) -> None:
-        """A step that takes a `dataloader_iter` has another kind of fetcher, whose position can't be tracked."""
+        """Replace Lightning's fetcher with one that tracks the position in the data.
+
+        A step that takes a `dataloader_iter` has another kind of fetcher, which can't be tracked and is kept.
+        """
         is_trackable = isinstance(fetcher, either(_PrefetchDataFetcher))
         vars(self)["_data_fetcher"] = LazyFetcher(self.fit.data.track) if is_trackable else fetcher
 
@@ -87,7 +94,7 @@ class EpochLoop(_TrainingEpochLoop):
 
     @override
     def on_run_start(self, data_fetcher: _DataFetcher) -> None:
-        """A resumed epoch first does what was still due after the batch in which it was saved."""
+        """In a resumed epoch, first do the work that was still due after the last batch before the save."""
         super().on_run_start(data_fetcher)
         phase = self.fit.take_resumed_phase()
         if phase in ("batch", "validation"):
@@ -101,7 +108,7 @@ class EpochLoop(_TrainingEpochLoop):
 
     @override
     def on_advance_end(self, data_fetcher: _DataFetcher) -> None:
-        """This lies between the last `on_train_batch_end` and the decision to validate or stop."""
+        """Call the `Fit` after the last `on_train_batch_end` hook, before Lightning decides to validate or stop."""
         with replaced(self, "_must_validate", self.fit.after_batch()):
             super().on_advance_end(data_fetcher)
 
@@ -111,7 +118,10 @@ class EpochLoop(_TrainingEpochLoop):
 
     @override
     def _broadcast_sigterm_tensor(self) -> None:
-        """Lightning would broadcast a flag to all replicas before every batch. Ours travels with the next sync."""
+        """Do nothing, because the next sync carries the signal.
+
+        Lightning would broadcast a flag to all replicas before every batch.
+        """
 
 
 class ValidationLoop(_EvaluationLoop):
@@ -119,7 +129,10 @@ class ValidationLoop(_EvaluationLoop):
 
     @override
     def run(self) -> Any:
-        """The hooks come too late: by then the loader has made random draws, and collectives have run."""
+        """Run the whole validation inside `Fit.validation`.
+
+        The validation hooks come too late: by then the loader has made random draws, and collectives have run.
+        """
         with self.fit.validation():
             return super().run()
 
@@ -127,4 +140,4 @@ class ValidationLoop(_EvaluationLoop):
 class SignalConnector(_SignalConnector):
     @override
     def register_signal_handlers(self) -> None:
-        """Lightning's handlers run collectives at whatever point each rank has reached, and so can deadlock."""
+        """Register no handlers. Lightning's run collectives wherever each rank happens to be, which can deadlock."""

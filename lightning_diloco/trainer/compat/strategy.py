@@ -1,4 +1,4 @@
-"""The private parts of DDPStrategy, of its launchers, and of the Trainer's checkpoint connector."""
+"""Access to the private parts of DDPStrategy, its launchers, and the Trainer's checkpoint connector."""
 
 import os
 from collections.abc import Callable
@@ -22,18 +22,18 @@ else:
 
 
 class OpenDDPStrategy(AnyDDPStrategy):
-    """DDPStrategy with three more hooks, and with public names for what it keeps private."""
+    """A DDPStrategy with three more hooks, and with public names for its private parts."""
 
     def around_entry_point(self, trainer: Trainer) -> AbstractContextManager[object]:
-        """Entered on each rank, around the whole of `fit`, `validate`, `test` or `predict`."""
+        """Return the context that each rank enters for the whole of `fit`, `validate`, `test` or `predict`."""
         raise NotImplementedError
 
     def around_spawning(self, forward_signal: Callable[[int], None]) -> AbstractContextManager[object]:
-        """Entered in the parent of ranks that are started by spawn or fork."""
+        """Return the context that the parent process is in while its spawned or forked ranks run."""
         raise NotImplementedError
 
     def open_checkpoint(self, path: str | None, weights_only: bool | None) -> str | None:
-        """Find and read the checkpoint that `ckpt_path` means. Returns its URL, or None if there is none."""
+        """Find and read the checkpoint that `ckpt_path` refers to. Return its URL, or None if there is none."""
         raise NotImplementedError
 
     @property
@@ -70,7 +70,7 @@ class OpenDDPStrategy(AnyDDPStrategy):
         return replaced(self, "_ddp_comm_state", state)
 
     def optimizers_to_device(self) -> None:
-        """The end of an earlier `fit` has moved their state to the host."""
+        """Move the optimizers' state to the device. The end of an earlier `fit` may have moved it to the host."""
         _optimizers_to_device(self.optimizers, self.root_device)
 
 
@@ -84,7 +84,10 @@ class Launcher(_Launcher):
 
 
 class CheckpointConnector(_CheckpointConnector):
-    """Lightning would look for "last" on each rank alone and by modification time, and find nothing on S3."""
+    """Lets the strategy find the checkpoint to load.
+
+    Lightning would look for "last" on each rank separately and by modification time, and would find nothing on S3.
+    """
 
     strategy: OpenDDPStrategy
 
@@ -101,5 +104,5 @@ class CheckpointConnector(_CheckpointConnector):
 
 
 def set_device_mesh(module: LightningModule, mesh: Any) -> None:
-    """`LightningModule.device_mesh` has no setter."""
+    """Set `LightningModule.device_mesh`, which has no public setter."""
     module._device_mesh = mesh

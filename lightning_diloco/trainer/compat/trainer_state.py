@@ -1,4 +1,4 @@
-"""Reads and sets where a Trainer stands: its counters, its loaders and its logged metrics."""
+"""Reads and sets a Trainer's private state: its counters, its loaders and its logged metrics."""
 
 import math
 from typing import Any
@@ -8,12 +8,12 @@ from lightning.pytorch import Trainer
 
 
 def fresh_metrics(trainer: Trainer) -> dict[str, torch.Tensor]:
-    """What was logged in the batch, validation or epoch that is ending. `callback_metrics` holds older ones too."""
+    """Return the metrics of the batch, validation or epoch that is ending. `callback_metrics` has older ones too."""
     return trainer._logger_connector.metrics["callback"]
 
 
 def known_metrics(trainer: Trainer) -> dict[str, torch.Tensor]:
-    """`callback_metrics`, without computing any, which may take a collective."""
+    """Return `callback_metrics` without computing any metric, because that may need a collective."""
     return trainer._logger_connector._callback_metrics
 
 
@@ -28,7 +28,7 @@ def batches_this_epoch(trainer: Trainer) -> int:
 
 
 def batches_processed(trainer: Trainer) -> tuple[int, int]:
-    """In all, and in this epoch."""
+    """Return the number of processed batches, in total and in this epoch."""
     progress: Any = trainer.fit_loop.epoch_loop.batch_progress
     return progress.total.processed, progress.current.processed
 
@@ -55,21 +55,23 @@ def set_batches_this_epoch(trainer: Trainer, count: int) -> None:
 
 
 def settle_counters(trainer: Trainer, owes_epoch_end: bool) -> bool:
-    """Turn restored counters into those of an unbroken run. Returns whether an epoch is under way.
+    """Set the restored counters to those of an uninterrupted run, and return whether an epoch is under way.
 
-    Lightning's own restart logic skips validations, epoch ends and plateau schedulers, depending on who saved.
+    Lightning's own restart logic skips validations, epoch ends or plateau schedulers, depending on which hook saved.
     """
     fit: Any = trainer.fit_loop
-    loop, batches, epochs = fit.epoch_loop, fit.epoch_loop.batch_progress, fit.epoch_progress
-    for each in (fit, loop, loop.val_loop):
-        each.on_iteration_done()
+    loop = fit.epoch_loop
+    batches = fit.epoch_loop.batch_progress
+    epochs = fit.epoch_progress
+    for restarted_loop in (fit, loop, loop.val_loop):
+        restarted_loop.on_iteration_done()
     for tracker in (batches.total, batches.current):
         tracker.ready = tracker.started = tracker.completed = tracker.processed
-    started, ended = epochs.current.started, epochs.current.processed == epochs.current.started
-    # `max_steps` runs the hooks of an epoch's end although batches are left.
-    under_way = (
-        not ended or owes_epoch_end or (started > 0 and not batches.is_last_batch and batches.current.processed > 0)
-    )
+    started = epochs.current.started
+    ended = epochs.current.processed == epochs.current.started
+    # At `max_steps`, Lightning ends the epoch although batches are left. Such an epoch is still under way.
+    has_batches_left = started > 0 and not batches.is_last_batch and batches.current.processed > 0
+    under_way = not ended or owes_epoch_end or has_batches_left
     if ended and not under_way and epochs.current.completed < started:
         loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
     for tracker in (epochs.total, epochs.current):
@@ -79,7 +81,10 @@ def settle_counters(trainer: Trainer, owes_epoch_end: bool) -> bool:
 
 
 def count_epoch_cut_short(trainer: Trainer) -> None:
-    """For a resumed run that had no step left. The unbroken one counted the epoch in which `max_steps` fell."""
+    """Count the epoch that `max_steps` cut short as completed, as an uninterrupted run does.
+
+    This is for a resumed run that had no step left to train.
+    """
     epochs: Any = trainer.fit_loop.epoch_progress
     if not trainer.is_last_batch:
         for tracker in (epochs.total, epochs.current):
@@ -92,14 +97,14 @@ def is_validation_due(trainer: Trainer) -> bool:
 
 
 def raise_global_step(trainer: Trainer, global_step: int) -> None:
-    """Under manual optimization, where it counts the calls of `optimizer.step`."""
+    """Raise `global_step` to the given value under manual optimization, where it counts calls of `optimizer.step`."""
     trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.increment_by(
         max(0, global_step - trainer.global_step)
     )
 
 
 def can_stop_early(trainer: Trainer) -> bool:
-    """Whether `min_steps` and `min_epochs` are met."""
+    """Return whether `min_steps` and `min_epochs` are met."""
     return trainer.fit_loop._can_stop_early
 
 
@@ -118,7 +123,8 @@ def validates_by_clock(trainer: Trainer) -> bool:
 
 def skip_steps(trainer: Trainer, count: int) -> None:
     """Advance `global_step` and the schedulers, as if `count` steps had been trained."""
-    loop, module = trainer.fit_loop.epoch_loop, trainer.lightning_module
+    loop = trainer.fit_loop.epoch_loop
+    module = trainer.lightning_module
     if module.automatic_optimization:
         loop.automatic_optimization.optim_progress.optimizer.step.increment_by(count)
     else:
@@ -130,6 +136,7 @@ def skip_steps(trainer: Trainer, count: int) -> None:
     loop._batches_that_stepped += count
     if module.automatic_optimization and 0 < trainer.num_training_batches < math.inf:
         epochs = trainer.global_step // math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
-        for config in (c for c in trainer.lr_scheduler_configs if c.interval == "epoch" and not c.reduce_on_plateau):
-            for _ in range(getattr(config.scheduler, "last_epoch", epochs), epochs // config.frequency):
-                module.lr_scheduler_step(config.scheduler, None)
+        for config in trainer.lr_scheduler_configs:
+            if config.interval == "epoch" and not config.reduce_on_plateau:
+                for _ in range(getattr(config.scheduler, "last_epoch", epochs), epochs // config.frequency):
+                    module.lr_scheduler_step(config.scheduler, None)

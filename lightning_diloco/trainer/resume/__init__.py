@@ -1,1 +1,1 @@
-"""What a resumed `fit` needs beyond its weights: its place in the loops and the data, and its random state."""
+"""Restores what a resumed `fit` needs besides weights: its position in the loops and the data, and its random state."""

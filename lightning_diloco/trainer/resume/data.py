@@ -1,4 +1,4 @@
-"""Where each training loader stands, and how to get back there."""
+"""Tracks the position of each training loader, and restores it on a resume."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -32,16 +32,20 @@ def warn_of_repeats(what: str) -> None:
 
 
 def _generators(source: object) -> list[torch.Generator]:
-    """The generators that decide a loader's order."""
+    """Return the generators that decide the order of a loader or sampler, including those of the samplers inside."""
     inner = [getattr(source, link, None) for link in SAMPLER_LINKS]
     if isinstance(source, torch.utils.data.Sampler):
         inner += [getattr(getattr(source, "dataset", None), link, None) for link in SAMPLER_LINKS]
-    own = [generator] if isinstance(generator := getattr(source, "generator", None), torch.Generator) else []
-    return own + [generator for each in inner if each is not None for generator in _generators(each)]
+    generator = getattr(source, "generator", None)
+    generators = [generator] if isinstance(generator, torch.Generator) else []
+    for sampler in inner:
+        if sampler is not None:
+            generators += _generators(sampler)
+    return generators
 
 
 def _first_index(drawn: Any) -> int | None:
-    """Of what a sampler or a batch sampler yields."""
+    """Return the first dataset index in an item from a sampler or a batch sampler, or None if it has none."""
     if isinstance(drawn, torch.Tensor | np.ndarray):
         drawn = drawn.tolist()
     while isinstance(drawn, list | tuple) and drawn:
@@ -50,26 +54,33 @@ def _first_index(drawn: Any) -> int | None:
 
 
 def _sampler_patch(loader: Any) -> Patch | None:
-    """The patch for the attribute that decides the order of a map-style DataLoader."""
+    """Return the patch for the sampler that orders a map-style DataLoader, or None for any other loader."""
     if not isinstance(loader, DataLoader) or has_iterable_dataset(loader):
         return None
     return Patch.LOADER_SAMPLER if loader.batch_sampler is None else Patch.LOADER_BATCH_SAMPLER
 
 
 class _WatchedSampler:
-    """Tells each pass's first index, and may go on from a given iterator. Persistent workers keep it for good."""
+    """Wraps a sampler, and reports the first index of each pass to `note_first`.
+
+    If `rest` is given, the first pass yields from that iterator instead.
+    A loader with persistent workers keeps using this wrapper in later epochs.
+    """
 
     def __init__(
         self, sampler: Any, note_first: Callable[[int | None], None], rest: Iterator[Any] | None = None
     ) -> None:
-        self._sampler, self._note_first, self._rest = sampler, note_first, rest
+        self._sampler = sampler
+        self._note_first = note_first
+        self._rest = rest
 
     def __len__(self) -> int:
         return len(self._sampler)
 
     def __iter__(self) -> Iterator[Any]:
         if self._rest is not None:
-            rest, self._rest = self._rest, None
+            rest = self._rest
+            self._rest = None
             yield from rest
             return
         for position, drawn in enumerate(self._sampler):
@@ -79,29 +90,43 @@ class _WatchedSampler:
 
 
 class TrackedLoader:
-    """Stands in for one loader. `saved` is a `state()` to go on from, and only "yielded" is required in it."""
+    """Wraps a loader and tracks its position.
+
+    `saved` is an earlier `state()` to continue from. Only its "yielded" entry is required.
+    """
 
     def __init__(self, loader: Any, device: torch.device, saved: dict[str, Any] | None) -> None:
-        self.loader, self._device, self._saved = loader, device, saved
+        self.loader = loader
+        self._device = device
+        self._saved = saved
         self._generators = _generators(loader)
-        self.continues = self.reads_ahead = False
+        self.continues = False
+        self.reads_ahead = False
         self._iterator: Iterator[Any] | None = None
         self._yielded = 0
         self._first_index: int | None = None
-        self._opening: dict[str, Any] | None = None
+        # The random state at the start of the current pass.
+        self._random_at_start: dict[str, Any] | None = None
         self._before_read_ahead: dict[str, Any] | None = None
 
     def expect(self, continues: bool, reads_ahead: bool) -> None:
-        """Say whether the next pass is one under way, and whether its reader stays a batch ahead of training."""
-        self.continues, self.reads_ahead = continues, reads_ahead
+        """Set whether the next pass continues an unfinished epoch, and whether the fetcher reads one batch ahead."""
+        self.continues = continues
+        self.reads_ahead = reads_ahead
 
     def __len__(self) -> int:
         return len(self.loader)
 
     def __iter__(self) -> Iterator[Any]:
         self._close_pass()
-        saved, self._saved = self._saved, None
-        batch = self._start() if saved is None else self._continue(saved) if self.continues else self._follow(saved)
+        saved = self._saved
+        self._saved = None
+        if saved is None:
+            batch = self._start_pass()
+        elif self.continues:
+            batch = self._continue_pass(saved)
+        else:
+            batch = self._start_next_pass(saved)
         while batch is not _END:
             self._yielded += 1
             yield batch
@@ -112,14 +137,14 @@ class TrackedLoader:
             self._before_read_ahead["complete"] = True
 
     def state(self) -> dict[str, Any]:
-        """As of the last batch that was trained on."""
+        """Return the position after the last batch that was trained on."""
         return self._saved or self._before_read_ahead or self._snapshot()
 
     def _snapshot(self) -> dict[str, Any]:
         return {
             "yielded": self._yielded,
             "complete": self._yielded == sized_len(self.loader),
-            "opening": self._opening,
+            "opening": self._random_at_start,
             "first_index": self._first_index,
             "random": random_state.capture(self._device, self._generators),
             "read_ahead": self.reads_ahead,
@@ -127,37 +152,38 @@ class TrackedLoader:
         }
 
     def _open(self, undo: ExitStack) -> None:
-        """Give the loader a generator of its own for its workers' seeds, so that every pass costs exactly one draw."""
+        """Give the loader a separate generator for its workers' seeds, so that every pass makes exactly one draw."""
         if isinstance(self.loader, DataLoader):
             seed = int(torch.empty((), dtype=torch.int64).random_(generator=self.loader.generator))
             undo.enter_context(Patch.LOADER_GENERATOR.replace(self.loader, torch.Generator().manual_seed(seed)))
             undo.enter_context(drawing_order_once(self.loader))
 
-    def _start(self) -> Any:
-        self._yielded, self._opening = 0, random_state.capture(self._device, self._generators)
+    def _start_pass(self) -> Any:
+        self._yielded = 0
+        self._random_at_start = random_state.capture(self._device, self._generators)
         with ExitStack() as undo:
             self._open(undo)
             if (patch := _sampler_patch(self.loader)) and type(self.loader).__iter__ is DataLoader.__iter__:
-                undo.enter_context(
-                    patch.replace(self.loader, _WatchedSampler(getattr(self.loader, patch.attribute), self._note_first))
-                )
+                watched = _WatchedSampler(getattr(self.loader, patch.attribute), self._note_first)
+                undo.enter_context(patch.replace(self.loader, watched))
             self._iterator = iter(self.loader)
             return next(self._iterator, _END)
 
     def _note_first(self, index: int | None) -> None:
         self._first_index = index
 
-    def _continue(self, saved: dict[str, Any]) -> Any:
-        """Replay the opening of the saved pass, under the random state that it had, and skip ahead."""
-        self._yielded, self._opening = saved["yielded"], saved.get("opening")
+    def _continue_pass(self, saved: dict[str, Any]) -> Any:
+        """Reopen the saved pass with the random state that it started with, skip ahead, and return the next batch."""
+        self._yielded = saved["yielded"]
+        self._random_at_start = saved.get("opening")
         with ExitStack() as undo:
             with random_state.isolated(self._device):
-                if self._opening is not None:
-                    random_state.restore(self._opening, self._device, self._generators)
+                if self._random_at_start is not None:
+                    random_state.restore(self._random_at_start, self._device, self._generators)
                 self._open(undo)
                 self._skip(saved, undo)
                 self._iterator = iter(self.loader)
-            if saved.get("read_ahead"):  # the unbroken run read this batch a step earlier
+            if saved.get("read_ahead"):  # an uninterrupted run would have read this batch a step earlier
                 undo.enter_context(random_state.isolated(self._device))
                 random_state.restore(saved["random"], self._device)
             return next(self._iterator, _END)
@@ -166,25 +192,24 @@ class TrackedLoader:
         if is_stateful(self.loader) and saved.get("loader") is not None:
             self.loader.load_state_dict(saved["loader"])
         elif patch := _sampler_patch(self.loader):
-            indices, self._first_index = (
-                iter(sampler := getattr(self.loader, patch.attribute)),
-                saved.get("first_index"),
-            )
+            sampler = getattr(self.loader, patch.attribute)
+            indices = iter(sampler)
+            self._first_index = saved.get("first_index")
             first = list(islice(indices, 1))
             rest = chain(first, indices)
             if self._first_index in (None, _first_index(first)):
                 next(islice(rest, saved["yielded"], saved["yielded"]), None)
             else:
                 rank_zero_info(
-                    f"DiLoCo: the {type(sampler).__name__} starts elsewhere than in the saved epoch. It is taken to "
-                    "have found its own place, so no batch is skipped."
+                    f"DiLoCo: the {type(sampler).__name__} starts elsewhere than in the saved epoch. It is assumed to "
+                    "have restored its own position, so no batch is skipped."
                 )
             undo.enter_context(patch.replace(self.loader, _WatchedSampler(sampler, self._note_first, rest)))
         else:
             warn_of_repeats(f"the {type(getattr(self.loader, 'dataset', self.loader)).__name__} stream")
 
-    def _follow(self, saved: dict[str, Any]) -> Any:
-        """Start the pass after the saved one."""
+    def _start_next_pass(self, saved: dict[str, Any]) -> Any:
+        """Start the pass that follows the saved pass, and return its first batch."""
         if "random" in saved:
             random_state.restore(
                 random_state.capture(self._device) | {"generators": saved["random"]["generators"]},
@@ -192,21 +217,24 @@ class TrackedLoader:
                 self._generators,
             )
         if not is_stateful(self.loader) or saved.get("loader") is None:
-            return self._start()
+            return self._start_pass()
         self.loader.load_state_dict(saved["loader"])
         if not saved.get("complete", True):
             with random_state.isolated(self._device, self._generators):
                 self._iterator = iter(self.loader)
             self._close_pass()
-        # A loader that was saved after its last batch may first finish that pass, with no batch.
+        # A loader that was saved after its last batch may first finish that pass and yield nothing. Then start again.
         before = random_state.capture(self._device, self._generators)
-        if (batch := self._start()) is not _END:
+        if (batch := self._start_pass()) is not _END:
             return batch
         random_state.restore(before, self._device, self._generators)
-        return self._start()
+        return self._start_pass()
 
     def _close_pass(self) -> None:
-        """Lightning stops at a sized loader's last batch, but stateful loaders tidy up only when asked for one more."""
+        """End the current pass.
+
+        Lightning stops at a sized loader's last batch, but a stateful loader resets only when asked for one more.
+        """
         if self._iterator is not None and is_stateful(self.loader):
             if self._yielded == sized_len(self.loader):
                 with random_state.isolated(self._device, self._generators):
@@ -220,7 +248,7 @@ class DataPosition:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._tracked: list[TrackedLoader] = []
-        # One entry for each loader, which its first pass uses up.
+        # The saved state of each loader, until `track` hands it to that loader's `TrackedLoader`.
         self._saved: list[dict[str, Any]] = []
 
     def continue_from(self, saved: list[dict[str, Any]]) -> None:
@@ -234,7 +262,7 @@ class DataPosition:
                     "now. Pass the same loaders, or start a new run from `load_global_weights`."
                 )
             self._tracked = [
-                TrackedLoader(loader, self.device, its) for loader, its in zip_longest(loaders, self._saved)
+                TrackedLoader(loader, self.device, saved) for loader, saved in zip_longest(loaders, self._saved)
             ]
             self._saved = []
         for tracked in self._tracked:

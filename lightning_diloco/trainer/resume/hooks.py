@@ -1,4 +1,4 @@
-"""Tracks who has been called for a hook. If a save is made inside the hook, a resumed run calls only the others."""
+"""Tracks which callbacks a hook has been called on, so that a resume from a save inside it calls only the rest."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -17,61 +17,66 @@ _TURNS = (Patch.EPOCH_START_TURN, Patch.BATCH_END_TURN, Patch.VALIDATION_END_TUR
 
 
 class HookTurns:
-    """A hook's owners are the callbacks and the module. Only those that can change the course of training count."""
+    """Tracks which owners of the running hook are still to be called.
+
+    A hook's owners are the callbacks and the module. Only owners that can change the course of training are tracked.
+    """
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
-        # By hook, in the order in which Lightning calls them.
+        # Each hook's owners, in the order in which Lightning calls them.
         self._owners: dict[str, list[object]] = {}
-        # The hook that began last, the owners whose turn is still to come, and those that are passed over.
+        # The hook that began last.
         self.hook = ""
+        # Its owners that are still to be called.
         self._waiting: list[object] = []
-        self._passed_over: list[object] = []
+        # Its owners that a resumed run skips, because they were called before the save.
+        self._skipped: list[object] = []
         self._unfinished: tuple[str, Sequence[str]] | None = None
 
     def patches(self) -> Iterator[AbstractContextManager[None]]:
         for patch in _TURNS:
             hook = patch.attribute
-            self._owners[hook] = [owner for owner in hook_owners(self._trainer, hook) if _matters(owner, hook)]
+            self._owners[hook] = [owner for owner in hook_owners(self._trainer, hook) if _affects_training(owner, hook)]
             for owner in self._owners[hook]:
-                yield patch.wrap(owner, partial(self._take_turn, owner, hook))
+                yield patch.wrap(owner, partial(self._call_owner, owner, hook))
 
     def resume(self, hook: str, waiting: Sequence[str]) -> None:
         """The next time that `hook` begins, call only the owners that were `waiting` when the run was saved."""
         self._unfinished = hook, waiting
 
     def begin(self, hook: str) -> None:
-        """`DiLoCoCallback` calls this, since its turn comes before all others."""
+        """Record that `hook` has begun. `DiLoCoCallback` calls this, because it runs before all other owners."""
         self.hook = hook
         self._waiting = list(self._owners.get(hook, ()))
-        self._passed_over = []
+        self._skipped = []
         if self._unfinished and self._unfinished[0] == hook:
-            self._pass_over_all_but(Counter(self._unfinished[1]))
+            self._skip_all_but(Counter(self._unfinished[1]))
             self._unfinished = None
 
     def waiting(self) -> list[str]:
-        """The names of the owners whose turn is still to come."""
+        """Return the names of the owners that are still to be called."""
         return [_name(owner) for owner in self._waiting]
 
-    def _pass_over_all_but(self, names: Counter[str]) -> None:
-        """Several owners may have one name. Then the last ones are those that were waiting."""
+    def _skip_all_but(self, names: Counter[str]) -> None:
+        """Skip every owner that is not in `names`. Among owners with the same name, the last ones are kept."""
         for owner in reversed(self._waiting):
             names[_name(owner)] -= 1
             if names[_name(owner)] < 0:
-                self._passed_over.append(owner)
-        self._waiting = [owner for owner in self._waiting if not _is_among(owner, self._passed_over)]
+                self._skipped.append(owner)
+        self._waiting = [owner for owner in self._waiting if not _is_among(owner, self._skipped)]
 
-    def _take_turn(self, owner: object, hook: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _call_owner(self, owner: object, hook: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if hook != self.hook:
             return method(*args, **kwargs)
-        if _is_among(owner, self._passed_over):
+        if _is_among(owner, self._skipped):
             return None
         before = self._waiting
         self._waiting = [other for other in before if other is not owner]
         try:
             return method(*args, **kwargs)
         except BaseException:
-            self._waiting = before  # a save that follows the error lets this owner try again
+            self._waiting = before  # so that a resume from a save after the error calls this owner again
             raise
 
 
@@ -83,11 +88,11 @@ def _name(owner: object) -> str:
     return getattr(owner, "state_key", "the module")
 
 
-def _matters(owner: object, hook: str) -> bool:
-    """Whether training could go another way if this owner's hook were left out."""
+def _affects_training(owner: object, hook: str) -> bool:
+    """Return whether leaving out this owner's hook could change the course of training."""
     if isinstance(owner, either(EarlyStopping)) and hook in ("on_validation_end", "on_train_epoch_end"):
         return True
-    # Weight averaging makes up for the updates that it has missed.
+    # Weight averaging catches up later on the updates that it has missed.
     if isinstance(owner, either(WeightAveraging)) and hook == "on_train_batch_end":
         return False
     return acts_in(owner, hook)

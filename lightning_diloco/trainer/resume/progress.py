@@ -1,4 +1,4 @@
-"""What Lightning's own checkpoint lacks for an exact continuation, wherever in a batch the save is made."""
+"""Records what an exact resume needs and Lightning's checkpoint lacks, even for a save in the middle of a batch."""
 
 from typing import Any
 
@@ -20,36 +20,36 @@ _LARGEST_COPIED_BUFFER = 2**20
 
 
 class StepStart:
-    """A rank as it was before it drew a step's first batch. A save within the step goes back to here."""
+    """A rank's state before it drew a step's first batch. A save within the step resumes from this state."""
 
     def __init__(self, trainer: Trainer, replica: Replica, data: DataPosition, counters: RoundCounters) -> None:
         is_accumulating = trainer_state.batches_this_epoch(trainer) % trainer.accumulate_grad_batches
+        # Gradients matter here only if a resumed run starts in the middle of an accumulation.
+        gradients = _gradients(replica) if is_accumulating else {}
         self.progress: dict[str, Any] = {
             "batches": trainer_state.batches_processed(trainer),
             "random": random_state.capture(replica.device),
             "data": data.state(),
             "samples": list(counters.samples),
-            # There are some only where a resumed run starts within an accumulation.
-            "gradients": {name: value.clone() for name, value in _gradients(replica).items()}
-            if is_accumulating
-            else {},
+            "gradients": {name: value.clone() for name, value in gradients.items()},
         }
         buffers = {name: local(buffer) for name, buffer in replica.model.named_buffers()}
         small = {name: buffer for name, buffer in buffers.items() if buffer.numel() <= _LARGEST_COPIED_BUFFER}
         self.buffers = {name: torch.empty_like(buffer) for name, buffer in small.items()}
         if small:
             torch._foreach_copy_(list(self.buffers.values()), list(small.values()))
-        self._large = {name: _mark(buffer) for name, buffer in buffers.items() if name not in small}
+        self._large_versions = {name: _version_of(buffer) for name, buffer in buffers.items() if name not in small}
 
     def changed_large_buffers(self, replica: Replica) -> list[str]:
         return [
-            n
-            for n, buffer in replica.model.named_buffers()
-            if n in self._large and self._large[n] != _mark(local(buffer))
+            name
+            for name, buffer in replica.model.named_buffers()
+            if name in self._large_versions and self._large_versions[name] != _version_of(local(buffer))
         ]
 
 
-def _mark(buffer: Tensor) -> tuple[int, int]:
+def _version_of(buffer: Tensor) -> tuple[int, int]:
+    """Return a value that changes when the buffer is replaced or written in place."""
     return buffer.data_ptr(), 0 if buffer.is_inference() else buffer._version
 
 
@@ -59,20 +59,27 @@ def _gradients(replica: Replica) -> dict[str, Tensor]:
 
 class ProgressLog:
     def __init__(self, trainer: Trainer, replica: Replica, data: DataPosition, turns: HookTurns) -> None:
-        self._trainer, self._replica, self._data, self._turns = trainer, replica, data, turns
+        self._trainer = trainer
+        self._replica = replica
+        self._data = data
+        self._turns = turns
         self._is_automatic = trainer.lightning_module.automatic_optimization
         self._requires_grad_at_setup = {item.name: item.parameter.requires_grad for item in replica.parameters}
         self._start: StepStart | None = None
-        # From drawing a batch until its `on_train_batch_end`.
+        # True from the drawing of a batch until its `on_train_batch_end`.
         self.is_in_batch = False
-        self._has_run_backward = self._mixed_gradients = self._has_moved_weights = False
+        self._has_run_backward = False
+        self._mixed_gradients = False
+        self._has_moved_weights = False
 
     def draw_batch(self, counters: RoundCounters) -> None:
         trainer = self._trainer
         if self._start is None or not trainer_state.batches_this_epoch(trainer) % trainer.accumulate_grad_batches:
             self._start = StepStart(trainer, self._replica, self._data, counters)
         self.is_in_batch = True
-        self._has_run_backward = self._mixed_gradients = self._has_moved_weights = False
+        self._has_run_backward = False
+        self._mixed_gradients = False
+        self._has_moved_weights = False
 
     def note_backward(self) -> None:
         if not (self._is_automatic or self._has_run_backward):
@@ -86,19 +93,27 @@ class ProgressLog:
         self.is_in_batch = False
 
     def record(self, counters: RoundCounters, is_after_batch: bool, random: dict[str, Any] | None) -> dict[str, Any]:
-        trainer, replica, turns = self._trainer, self._replica, self._turns
+        trainer = self._trainer
+        replica = self._replica
+        turns = self._turns
         # Under manual optimization any optimizer may be in the middle of an accumulation.
         is_accumulating = not self._is_automatic or trainer_state.is_accumulating(trainer)
-        waiting, is_open = turns.waiting(), is_after_batch or trainer_state.batch_is_ending(trainer)
-        progress = {
-            "phase": self._validation_phase(waiting) if trainer.validating else "batch" if is_open else "done",
+        waiting = turns.waiting()
+        if trainer.validating:
+            phase = self._validation_phase(waiting)
+        elif is_after_batch or trainer_state.batch_is_ending(trainer):
+            phase = "batch"
+        else:
+            phase = "done"
+        progress: dict[str, Any] = {
+            "phase": phase,
             "random": random or random_state.capture(replica.device),
             "data": self._data.state(),
             "data_shards": replica.groups.topology.data_shard(0)[1],
             "samples": list(counters.samples),
             "metrics": {name: value.detach().cpu() for name, value in trainer_state.known_metrics(trainer).items()},
             "gradients": _gradients(replica) if is_accumulating else {},
-            # Only changes, so that a resumed script may still freeze other parameters.
+            # Only the changes since setup are stored, so that a resumed script may still freeze other parameters.
             "requires_grad": {
                 item.name: item.parameter.requires_grad
                 for item in replica.parameters
@@ -115,11 +130,18 @@ class ProgressLog:
         return progress
 
     def _validation_phase(self, waiting: list[str]) -> str:
-        """A validation runs again unless all that judge its score have seen it."""
+        """Return the phase of a save made during validation.
+
+        "batch" makes a resumed run validate again. That is needed unless every `EarlyStopping` has seen the score.
+        """
         is_judged = not any(name.startswith("EarlyStopping") for name in waiting)
         return "validation" if self._turns.hook == "on_validation_end" and is_judged else "batch"
 
     def _within_batch(self) -> dict[str, Any]:
+        """Return the entries that differ for a save in the middle of a batch.
+
+        A resume repeats the step, unless an optimizer has already stepped. Then it continues with the next batch.
+        """
         assert self._start is not None
         if self._has_moved_weights:
             loss = "the rest of the batch in which it was saved, where an optimizer had already stepped"
@@ -127,7 +149,7 @@ class ProgressLog:
         losses: list[str] = []
         progress = self._start.progress | {"phase": "done", "buffers": self._start.buffers, "losses": losses}
         if not (self._is_automatic or self._has_run_backward):
-            del progress["gradients"]  # those of earlier batches are still as they were
+            del progress["gradients"]  # save the current gradients, which this batch has not changed yet
         if self._mixed_gradients:
             losses.append("the gradients of an unfinished accumulation")
         if large := self._start.changed_large_buffers(self._replica):
