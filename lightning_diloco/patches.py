@@ -28,10 +28,10 @@ class Patch(Enum):
     MODULE_FORWARD = "forward", "Only a backward pass makes DDP settle its buckets, and none may depend on data."
 
     # The user owns the callbacks and the module, so they can't be replaced by instances of subclasses.
-    EPOCH_START_TURN = "on_train_epoch_start", "A save inside this hook must record whose turn is still to come."
-    BATCH_END_TURN = "on_train_batch_end", "A save inside this hook must record whose turn is still to come."
-    VALIDATION_END_TURN = "on_validation_end", "A save inside this hook must record whose turn is still to come."
-    EPOCH_END_TURN = "on_train_epoch_end", "A save inside this hook must record whose turn is still to come."
+    EPOCH_START_PROGRESS = "on_train_epoch_start", "A save inside this hook must record whose turn is still to come."
+    BATCH_END_PROGRESS = "on_train_batch_end", "A save inside this hook must record whose turn is still to come."
+    VALIDATION_END_PROGRESS = "on_validation_end", "A save inside this hook must record whose turn is still to come."
+    EPOCH_END_PROGRESS = "on_train_epoch_end", "A save inside this hook must record whose turn is still to come."
     TIMER_BATCH_END = "on_train_batch_end", "Timer would broadcast its clock to all replicas after every batch."
     AVERAGING_BATCH_END = "on_train_batch_end", "WeightAveraging would average one replica's local weights."
     CHECKPOINT_BATCH_END = "on_train_batch_end", "ModelCheckpoint would save too early, or broadcast its clock."

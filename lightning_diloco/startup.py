@@ -48,7 +48,7 @@ def build_groups(
     `what` names these values in the error message.
     """
     unbind_world(topology, settings.outer_backend)
-    agree = partial(require_same, what, settings.of_job() | dict(shared))
+    agree = partial(require_same, what, settings.job_summary() | dict(shared))
     return Groups(
         topology, timeout=timeout, inner_backend=inner_backend, outer_backend=settings.outer_backend, agree=agree
     )

@@ -70,7 +70,7 @@ def test_checks_for_lightnings_classes_cover_both_namespaces():
         for call in nodes(tree, ast.Call):
             if name.startswith("lightning_diloco.trainer.") and ast.unparse(call.func) in ("isinstance", "issubclass"):
                 named = {node.id for node in nodes(call.args[1], ast.Name)}
-                assert "either" in named or not named & stock, f"{name}: {ast.unparse(call)}"
+                assert "in_both_namespaces" in named or not named & stock, f"{name}: {ast.unparse(call)}"
 
 
 def modules_that_call(name):

@@ -20,6 +20,8 @@ from tests.system.commands import ROOT
 from tests.training import assert_identical
 
 PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+# Its snippets quote the source, and test_architecture.py compares them with it.
+TOUR = "architecture"
 STEPS = 3
 SMALL = {"width": 8, "heads": 2}
 
@@ -62,7 +64,7 @@ def count_fits(snippets):
     return [STEPS] * sum(snippet.count(".fit(") for snippet in snippets)
 
 
-@pytest.mark.parametrize("page", [case(page) for page in PAGES if blocks(page, "python")])
+@pytest.mark.parametrize("page", [case(page) for page in PAGES if blocks(page, "python") and page != TOUR])
 @pytest.mark.parametrize("bucket", ["moto"], indirect=True)
 def test_snippets(page, bucket):
     snippets = blocks(page, "python", bucket.url)

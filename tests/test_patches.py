@@ -45,22 +45,22 @@ RESTS_ON = {
         (DistributedDataParallel._pre_forward, "_rebuild_buckets"),
         (DistributedDataParallel._run_ddp_forward, "self.module"),
     ],
-    Patch.EPOCH_START_TURN: [
+    Patch.EPOCH_START_PROGRESS: [
         *LOOKS_UP_HOOKS,
         (_FitLoop.on_advance_start, "_call_callback_hooks _call_lightning_module_hook"),
     ],
-    Patch.BATCH_END_TURN: [
+    Patch.BATCH_END_PROGRESS: [
         *LOOKS_UP_HOOKS,
         (
             _TrainingEpochLoop.advance,
             "_call_callback_hooks on_train_batch_end _call_lightning_module_hook on_train_batch_end",
         ),
     ],
-    Patch.VALIDATION_END_TURN: [
+    Patch.VALIDATION_END_PROGRESS: [
         *LOOKS_UP_HOOKS,
         (_EvaluationLoop._on_evaluation_end, "on_validation_end _call_callback_hooks _call_lightning_module_hook"),
     ],
-    Patch.EPOCH_END_TURN: [
+    Patch.EPOCH_END_PROGRESS: [
         (call._call_callback_hooks, "EarlyStopping Checkpoint getattr"),
         (_FitLoop.on_advance_end, "monitoring_callbacks=False _call_lightning_module_hook monitoring_callbacks=True"),
     ],
@@ -125,7 +125,7 @@ class Scales(OneWeight):
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda module: pickle.loads(pickle.dumps(module))])
 def test_a_copy_of_a_patched_object_has_its_own_plain_method(duplicate):
     module = Scales()
-    with Patch.BATCH_END_TURN.wrap(module, do_nothing):
+    with Patch.BATCH_END_PROGRESS.wrap(module, do_nothing):
         assert not has_own_attribute(module, "on_train_batch_end")
         other = duplicate(module)
         module.on_train_batch_end()

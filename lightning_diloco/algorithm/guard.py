@@ -24,7 +24,7 @@ class Movement(NamedTuple):
     is_first_round: bool = False
 
     @staticmethod
-    def of_all(shares: Iterable["Movement"]) -> "Movement":
+    def combine(shares: Iterable["Movement"]) -> "Movement":
         """Combine the movements of disjoint shares of a fragment."""
         norms, *others = zip(*shares, strict=True)
         return Movement(math.hypot(*norms), *map(max, others))

@@ -69,7 +69,7 @@ class Settings:
         """Return a copy that takes the options in `to_tune` from `chosen`."""
         return replace(self, **{name: chosen[name] for name in self.to_tune if name in chosen}, to_tune=())
 
-    def continuing(self, saved: Mapping[str, Any]) -> "Settings":
+    def with_saved_rule(self, saved: Mapping[str, Any]) -> "Settings":
         """Return settings that continue a saved run's rule, unless the user has asked for another rule.
 
         `saved` is that run's `summary`.
@@ -142,7 +142,7 @@ class Settings:
         shown = self.summary() | dict.fromkeys(self.to_tune, "to be tuned")
         return ", ".join(f"{name}={value}" for name, value in shown.items())
 
-    def of_job(self) -> dict[str, Any]:
+    def job_summary(self) -> dict[str, Any]:
         """Return the options that the ranks of one job must agree on."""
         return self.summary() | {"outer_connections": self.outer_connections, "options to tune": self.to_tune}
 

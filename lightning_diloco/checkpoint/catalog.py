@@ -147,7 +147,7 @@ class Catalog:
             if found != expected:
                 raise DamagedError(f"{side.url(name)} does not match its checksum")
 
-    def confirmed_parts(self, manifest: SaveManifest) -> bool:
+    def collect_parts(self, manifest: SaveManifest) -> bool:
         """Return whether every rank's part is complete. If so, also add the parts' checksums to the manifest."""
         side = self.side(manifest.side)
         ranks = range(manifest.topology["world_size"])

@@ -102,7 +102,7 @@ class WriterClaim(Lease):
     def check(self, policy: RetryPolicy | None = None) -> None:
         """Raise if the claim is lost. Call this before anything that could harm the job that took the folder over."""
         try:
-            self._folder.under(policy or self._folder.policy).read(_file(self._token, "claim"))
+            self._folder.with_policy(policy or self._folder.policy).read(_file(self._token, "claim"))
         except FileNotFoundError:
             self.is_lost = True
             raise self._lost_error() from None
@@ -116,11 +116,11 @@ class WriterClaim(Lease):
     @override
     def _renew(self) -> None:
         with suppress(OSError):
-            self._folder.under(RetryPolicy()).write(_file(self._token, "beat"), b"%d" % next(self._beats))
+            self._folder.with_policy(RetryPolicy()).write(_file(self._token, "beat"), b"%d" % next(self._beats))
 
     @override
     def _give_up(self) -> None:
-        self._remove(self._folder.under(RetryPolicy()), self._token)
+        self._remove(self._folder.with_policy(RetryPolicy()), self._token)
 
     def _await_end_of(self, token: str) -> None:
         """Wait until the writer of claim `token` has released it, exited or stopped its heartbeat.

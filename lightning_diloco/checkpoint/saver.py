@@ -66,7 +66,7 @@ class Saver:
 
     def __init__(self, world: Context, timeout: timedelta) -> None:
         self._world = world
-        self.policy = RetryPolicy(timeout.total_seconds(), outlasts_outages=True)
+        self.policy = RetryPolicy(timeout.total_seconds(), retries_until_timeout=True)
         # By folder: the resumable save that was last committed there.
         self._latest: dict[str, SaveManifest] = {}
         self._folders: dict[str, SaveFolder] = {}
@@ -109,7 +109,7 @@ class Saver:
                     f"Checkpoints can't be kept in {folder.url()}. Check that the bucket or folder exists, and the "
                     f"endpoint, credentials and permissions. {error}"
                 ) from error
-            with_short_timeout = folder.under(RetryPolicy(min(_CLEAN_UP_SECONDS, self.policy.timeout_seconds)))
+            with_short_timeout = folder.with_policy(RetryPolicy(min(_CLEAN_UP_SECONDS, self.policy.timeout_seconds)))
             self._folders[folder.root] = SaveFolder(Catalog(folder), all(seen), Catalog(with_short_timeout))
         return self._folders[folder.root]
 
@@ -148,14 +148,14 @@ class Saver:
         known = next((parent.storage_options for parent in above if parent.storage_options), None)
         return Folder(folder.root, storage_options or known, self.policy), name
 
-    def following_link(self, url: str) -> tuple[Folder, str]:
+    def resolve_link(self, url: str) -> tuple[Folder, str]:
         """Like `folder`, but resolve a symbolic link, because a save's side folder lies beside the link's target."""
         folder, name = self.folder(url)
         is_link = folder.is_local and os.path.islink(folder.url(name))
         return self.folder(os.path.realpath(folder.url(name))) if is_link else (folder, name)
 
     @contextmanager
-    def serving(self, request: SaveRequest) -> Iterator[None]:
+    def with_request(self, request: SaveRequest) -> Iterator[None]:
         """Make a call to `trainer.save_checkpoint` inside this block carry out `request`."""
         self._request = request
         try:
@@ -289,7 +289,7 @@ class Saver:
             while self._obsolete:
                 folder, name = self.folder(self._obsolete[0])
                 if folder.url(name) != self._resumed_url:
-                    folder.under(catalog.folder.policy).remove(name)
+                    folder.with_policy(catalog.folder.policy).remove(name)
                 del self._obsolete[0]
             if latest is not None:
                 catalog.clear_before(latest, keep=[latest.previous, self._resumed.side if self._resumed else None])

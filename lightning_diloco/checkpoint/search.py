@@ -80,7 +80,7 @@ def _saves(catalog: Catalog, pointers: dict[str, str | None]) -> list[Candidate]
     return [save for save in saves if save.manifest is None or save.manifest.resumable or len(pointers) == 1]
 
 
-def first_sound(candidates: Sequence[Candidate], world: Context) -> Candidate:
+def first_intact(candidates: Sequence[Candidate], world: Context) -> Candidate:
     """Return the first candidate whose files all match their checksums. The ranks share the reading."""
     problems: list[str] = []
     for candidate in candidates:

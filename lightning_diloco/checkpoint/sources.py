@@ -62,7 +62,7 @@ class CheckpointSource:
         self.loader_states = take_loader_states(checkpoint)
         # The result of `SaveContents.progress`, as far as the checkpoint has it.
         self.progress: dict[str, Any] = {}
-        self.losses: list[str] = []
+        self.not_restored: list[str] = []
 
     def stored_weights(self) -> StoredWeights:
         # Weight averaging stores its average under "state_dict", and the trained weights under this key.
@@ -78,9 +78,9 @@ class CheckpointSource:
         stored = self.stored_weights()
         stored.rename_like(NameMatcher(model_shapes))
         if missing := model_shapes.keys() - stored.keys:
-            self.losses.append(f"values of {listed(missing)}, which it doesn't hold")
+            self.not_restored.append(f"values of {listed(missing)}, which it doesn't hold")
         if unused := set(stored.keys) - model_shapes.keys():
-            self.losses.append(f"the values of {listed(unused)}, which the model lacks")
+            self.not_restored.append(f"the values of {listed(unused)}, which the model lacks")
         if not replica.is_sharded:
             try:
                 replica.model.load_state_dict(stored.state_dict(), strict=strict)
@@ -111,7 +111,9 @@ class CheckpointSource:
         if replica.layout.stages == 1:
             values, tensors = optimizers.name_entries(optimizer, saved, replica.parameters)
         else:
-            self.losses.append("the inner optimizer's state, whose entries have no names that would show their stage")
+            self.not_restored.append(
+                "the inner optimizer's state, whose entries have no names that would show their stage"
+            )
         optimizers.restore(
             optimizer,
             values,
@@ -139,10 +141,10 @@ class CheckpointSource:
         An ordinary checkpoint has no outer state, so rounds and the warm-up count from the resume.
         """
 
-    def warn_of_losses(self, world: Context) -> None:
-        own = [*self.losses, *self.progress.get("losses", ())]
-        if losses := dict.fromkeys(loss for rank_losses in world.gather_objects(own) for loss in rank_losses):
-            warn_on_first_rank(f"Resuming from {self.url} could not carry over {'; '.join(losses)}.")
+    def warn_of_not_restored(self, world: Context) -> None:
+        own = [*self.not_restored, *self.progress.get("losses", ())]
+        if not_restored := dict.fromkeys(what for of_rank in world.gather_objects(own) for what in of_rank):
+            warn_on_first_rank(f"Resuming from {self.url} could not carry over {'; '.join(not_restored)}.")
 
 
 class ScriptSource(CheckpointSource):
@@ -160,13 +162,13 @@ class ScriptSource(CheckpointSource):
             "lr_schedulers": [],
         }
         super().__init__(to, found.url, checkpoint)
-        self.losses.append("the position in the data and the random state, which such a run doesn't store")
+        self.not_restored.append("the position in the data and the random state, which such a run doesn't store")
 
     def load_outer_state(self, loop: Loop) -> None:
         velocity = self._run.velocity or {}
         family = loop.weights.rule.family
         if velocity and family != "SGD":
-            self.losses.append(f"the outer momentum, which {family} has no use for")
+            self.not_restored.append(f"the outer momentum, which {family} has no use for")
         elif velocity:
             state.adopt_momentum(
                 loop,
@@ -213,15 +215,17 @@ class SaveSource(CheckpointSource):
             self._merge_ranks(replica_ranks)
             by_name |= {kind: by_name[kind] | buffers for kind, buffers in own_buffers.items()}
         if saved != current and self.progress.pop("gradients"):
-            self.losses.append("the gradients of an unfinished accumulation")
+            self.not_restored.append("the gradients of an unfinished accumulation")
         if saved != current:
             self.progress.pop("buffers", None)
         if not same_shards:
             del self.progress["random"], self.progress["data"]
-            self.losses.append("the exact position in the data and the random state")
+            self.not_restored.append("the exact position in the data and the random state")
         if self._outer["replicas"] != replicas:
             counts = f"there were {self._outer['replicas']} replicas and are {replicas}"
-            self.losses.append(f"one inner optimizer state for each replica ({counts}, so some are copied or dropped)")
+            self.not_restored.append(
+                f"one inner optimizer state for each replica ({counts}, so some are copied or dropped)"
+            )
 
     def _merge_ranks(self, ranks: range) -> None:
         """Merge the values that these ranks saved, because under a new layout one rank may need values from several.
@@ -259,7 +263,7 @@ class SaveSource(CheckpointSource):
         stepped = set(parameters_of(optimizer))
         idle = (item for item in replica.parameters if item.parameter not in stepped)
         if lost := [item.name for item in idle if item.name in by_name or stored(item)]:
-            self.losses.append(f"the inner optimizer's state of {listed(lost)}, which it no longer steps")
+            self.not_restored.append(f"the inner optimizer's state of {listed(lost)}, which it no longer steps")
         optimizers.restore(
             optimizer,
             saved | {"by_name": by_name},
@@ -271,7 +275,7 @@ class SaveSource(CheckpointSource):
     def load_outer_state(self, loop: Loop) -> None:
         keys = state.outer_keys(self._parts.kinds())
         samples = self.progress.get("samples", ())
-        self.losses += state.restore(loop, self._outer, self._read, keys, samples)
+        self.not_restored += state.restore(loop, self._outer, self._read, keys, samples)
 
 
 def open_source(to: ResumeTarget, found: Candidate, trusted: bool, model: nn.Module) -> CheckpointSource:

@@ -129,7 +129,7 @@ class Upload:
         url = self.catalog.side(self.manifest.side).url()
         wait = LongWait()
         seconds = 0.005
-        while not self.catalog.confirmed_parts(self.manifest):
+        while not self.catalog.collect_parts(self.manifest):
             if time.monotonic() > self._parts_deadline:
                 raise TimeoutError(f"Not every rank's part arrived in {url}. See the other ranks' logs.")
             wait.report_if_due(f"for the other ranks' parts in {url}.")

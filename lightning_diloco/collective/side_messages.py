@@ -12,7 +12,8 @@ from lightning_diloco.comm.work import Work
 from lightning_diloco.engine.meetings import Header
 from lightning_diloco.weights.buffers import Buffers, NamedTensors
 
-_TAG = 1
+_TOTALS_TAG = 0
+_BUFFERS_TAG = 1
 
 
 def _as_tensors(messages: dict[int, bytearray]) -> dict[int, torch.Tensor]:
@@ -36,7 +37,7 @@ class ChangedBuffers:
         self._received = {rank: bytearray(size) for rank in peers if (size := headers[rank].buffer_bytes)}
         sends = _as_tensors(dict.fromkeys(peers, self.message))
         receives = _as_tensors(self._received)
-        self._work = self._groups.headers.send_receive(sends, receives, _TAG)
+        self._work = self._groups.headers.send_receive(sends, receives, _BUFFERS_TAG)
 
     def merge(self, members: Sequence[int]) -> NamedTensors:
         if not self._merges:
@@ -50,14 +51,11 @@ class ChangedBuffers:
         # So the replicas that didn't change it send their values too.
         first_changes = {
             name for changed in changes for name in changed if buffers.is_frozen(name)
-        } - buffers.kept.keys()
+        } - buffers.synced_values.keys()
         if not all(first_changes <= changed.keys() for changed in changes):
             unchanged = link.gather_objects(buffers.read_frozen(first_changes - self.own.keys()))
             changes = [changed | rest for changed, rest in zip(changes, unchanged, strict=True)]
         return buffers.merge([changes[replica] for replica in members])
-
-
-_TAG = 0
 
 
 class RankTotals(NamedTuple):
@@ -84,11 +82,13 @@ class SyncTotals:
         headers = self._groups.headers
         ranks = self._groups.link.ranks
         yield
-        receiving = headers.send_receive({}, {ranks[peer]: self._peer_totals[peer] for peer in window.peers}, _TAG)
+        receiving = headers.send_receive(
+            {}, {ranks[peer]: self._peer_totals[peer] for peer in window.peers}, _TOTALS_TAG
+        )
         yield
         own = RankTotals(*window.products.norm_and_drift(len(window.members)), window.bytes_sent, self._meeting_seconds)
         row = self._peer_totals[window.own].copy_(self._peer_totals.new_tensor(own))
-        sending = headers.send_receive({ranks[peer]: row for peer in window.peers}, {}, _TAG)
+        sending = headers.send_receive({ranks[peer]: row for peer in window.peers}, {}, _TOTALS_TAG)
         yield
         receiving.wait()
         sending.wait()

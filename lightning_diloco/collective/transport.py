@@ -151,7 +151,7 @@ class CollectiveTransport:
 
     def _choose_members(self, planned: PlannedSync, by_replica: list[list[Header]]) -> Members:
         movements = {
-            replica: Movement.of_all(header.movement for header in headers)
+            replica: Movement.combine(header.movement for header in headers)
             for replica, headers in enumerate(by_replica)
             if all(header.finite for header in headers)
         }

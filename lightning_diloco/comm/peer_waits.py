@@ -25,7 +25,7 @@ _when: ContextVar[str] = ContextVar("when", default="")
 
 
 @contextmanager
-def occurring(when: str) -> Iterator[None]:
+def labelling_waits(when: str) -> Iterator[None]:
     """Add `when`, such as "in round 3", to the messages about waits inside this block."""
     token = _when.set(when)
     try:

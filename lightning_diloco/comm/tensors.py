@@ -41,7 +41,7 @@ def describe_sharding(tensor: Tensor) -> str:
     return f"sharded as {tensor.placements} over {tensor.device_mesh.mesh_dim_names}"
 
 
-def settle_gradient(parameter: Tensor) -> None:
+def redistribute_gradient(parameter: Tensor) -> None:
     """Give the gradient its parameter's placements. Sequence parallelism, for example, leaves partial sums."""
     gradient = parameter.grad
     if isinstance(parameter, DTensor) and isinstance(gradient, DTensor) and gradient.placements != parameter.placements:
@@ -122,7 +122,7 @@ def ddp_ranks(model: nn.Module) -> set[int]:
     return {rank for wrapper in wrappers for rank in get_process_group_ranks(wrapper.process_group)}
 
 
-def gather_around(model: nn.Module, methods: Iterable[str]) -> None:
+def register_forward_methods(model: nn.Module, methods: Iterable[str]) -> None:
     """Make these methods gather the parameters as `forward` does, if `model` itself is under FSDP2."""
     for name in methods:
         if isinstance(model, FSDPModule) and name not in vars(model):

@@ -16,7 +16,7 @@ from lightning_diloco.checkpoint.search import Candidate
 from lightning_diloco.checkpoint.stored_weights import is_hyperparameter_key, read_with_weights
 from lightning_diloco.comm.topology import Topology
 from lightning_diloco.command.inspection import ANY_RUN, find, find_run, weights_in
-from lightning_diloco.command.quantities import in_words
+from lightning_diloco.command.quantities import format_bytes
 from lightning_diloco.command.resumable import as_ordinary
 from lightning_diloco.names import NameMatcher, listed
 from lightning_diloco.storage.folder import Chunk, Folder, split_url
@@ -60,7 +60,7 @@ def run(options: argparse.Namespace) -> int:
     else:
         data = _as_safetensors(weights)
     folder.write(name, data)
-    print(f"Wrote {len(weights)} entries ({in_words(len(data))}) from {source} to {options.output}.")
+    print(f"Wrote {len(weights)} entries ({format_bytes(len(data))}) from {source} to {options.output}.")
     return 0
 
 

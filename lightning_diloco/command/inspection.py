@@ -17,7 +17,7 @@ from lightning_diloco.checkpoint.catalog import Catalog
 from lightning_diloco.checkpoint.rank_files import RankFiles
 from lightning_diloco.checkpoint.stored_weights import read_main
 from lightning_diloco.comm.topology import Topology
-from lightning_diloco.command.quantities import in_words
+from lightning_diloco.command.quantities import format_bytes
 from lightning_diloco.storage.folder import Folder, split_url
 from lightning_diloco.storage.records import DamagedError
 from lightning_diloco.store.reading import describe_run, describe_sites, is_run
@@ -186,7 +186,7 @@ def _render(facts: Mapping[str, Any]) -> str:
         rows["settings"] = ", ".join(f"{name}={value}" for name, value in facts["settings"].items())
     if "bytes" in facts:
         parameters = f", {facts['parameters']:,} parameters" if facts.get("parameters") else ""
-        rows["size"] = in_words(facts["bytes"]) + parameters
+        rows["size"] = format_bytes(facts["bytes"]) + parameters
     for number, replica in enumerate(facts.get("replicas", ())):
         absence = ", absent from the last sync" if replica["in_last_sync"] is False else ""
         rows[f"replica {number}"] = (

@@ -14,7 +14,7 @@ from typing import Any
 from lightning_diloco.algorithm.codecs import CODECS
 from lightning_diloco.algorithm.settings import TUNABLE, Settings, as_arguments
 from lightning_diloco.comm.topology import check_count
-from lightning_diloco.command.quantities import in_words, not_negative, parameter_count, positive, whole
+from lightning_diloco.command.quantities import format_bytes, not_negative, parameter_count, positive, whole
 from lightning_diloco.tuning.cost_model import GOOD_SHARE, CostModel
 
 SUMMARY = "Predict speed, traffic and memory under DDP and DiLoCo, and choose settings."
@@ -40,7 +40,7 @@ def cost_model_of(options: argparse.Namespace) -> CostModel:
         parameters=options.parameters,
         replicas=options.replicas,
         step_seconds=options.step_seconds,
-        bytes_a_second=min(rate, _BYTES_PER_ROUND_TRIP / round_trip) if round_trip else rate,
+        bytes_per_second=min(rate, _BYTES_PER_ROUND_TRIP / round_trip) if round_trip else rate,
         round_trip_seconds=round_trip,
         through_store=options.store,
         rule_seconds=options.rule_seconds,
@@ -88,7 +88,7 @@ def describe(model: CostModel, chosen: Mapping[str, Any]) -> dict[str, Any]:
 def render(model: CostModel, facts: Mapping[str, Any]) -> str:
     lines = [f"{'':<20}{'computing':>10}{'sent a step':>14}{'extra memory':>14}"]
     for name, row in facts.items():
-        sizes = "".join(f"{in_words(row[key]):>14}" for key in ("bytes_sent_per_step", "extra_memory_bytes"))
+        sizes = "".join(f"{format_bytes(row[key]):>14}" for key in ("bytes_sent_per_step", "extra_memory_bytes"))
         lines.append(f"{'DDP' if name == 'ddp' else f'DiLoCo, {name}':<20}{row['compute_share']:>10.0%}{sizes}")
     best = facts["recommended"]
     lines += ["Traffic and memory are for one replica, and are split over its ranks.", ""]

@@ -44,7 +44,7 @@ def parameter_count(text: str) -> int:
     return count
 
 
-def in_words(size: float) -> str:
+def format_bytes(size: float) -> str:
     for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if size >= scale:
             return f"{size / scale:.1f} {unit}"

@@ -38,7 +38,7 @@ def prepare_contribution(
         counters.batches or planned.step,
         signature=checksum((fragment, moving)),
         flags=flags,
-        finite=is_finite and buffers.are_sound(changed),
+        finite=is_finite and buffers.are_finite(changed),
         has_buffers=bool(changed),
         loss_sum=loss_sum,
         loss_count=loss_count,

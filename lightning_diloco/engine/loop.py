@@ -19,7 +19,15 @@ from lightning_diloco.engine.front_end import Requests
 from lightning_diloco.engine.left_out import LeftOutHandler
 from lightning_diloco.engine.meetings import Flag, Header, meet
 from lightning_diloco.engine.timing import BlockedTime, StepTimer
-from lightning_diloco.engine.transport import PendingSync, PreemptedError, SyncReport, SyncResult, Transport, Tuner
+from lightning_diloco.engine.transport import (
+    Contribution,
+    PendingSync,
+    PreemptedError,
+    SyncReport,
+    SyncResult,
+    Transport,
+    Tuner,
+)
 from lightning_diloco.weights.swap import WeightSwap
 
 # The step after which the options are chosen, unless a sync is due before.
@@ -74,7 +82,7 @@ class Loop:
         self.swap = WeightSwap(transport.weights)
         self.settings = settings
         self.schedule = settings.schedule
-        self.restarts = LeftOutHandler(self._optimizers, settings)
+        self.left_out = LeftOutHandler(self._optimizers, settings)
 
     def step(self, count: int = 1) -> None:
         """Count inner steps, start the syncs that are due, and apply the syncs whose overlap has passed."""
@@ -133,16 +141,16 @@ class Loop:
         """Start to send each fragment's `G - x`."""
         if self._is_over:
             return
-        is_guarded = self.settings.outlier_factor is not None and self.transport.replicas > 1
         for planned in planned_syncs:
             with self._blocked(planned.step):
-                flags = self._requests()
-                step_seconds = self._step_timer.take_mean()
-                contribution = prepare_contribution(
-                    planned, self.weights, self.counters, flags, is_guarded, step_seconds
-                )
-                self._in_flight.append((planned, self.transport.start(planned, contribution)))
+                pending = self.transport.start(planned, self._contribution_to(planned))
+            self._in_flight.append((planned, pending))
             self._next_sync = planned.number + 1
+
+    def _contribution_to(self, planned: PlannedSync) -> Contribution:
+        is_guarded = self.settings.outlier_factor is not None and self.transport.replicas > 1
+        step_seconds = self._step_timer.take_mean()
+        return prepare_contribution(planned, self.weights, self.counters, self._requests(), is_guarded, step_seconds)
 
     def _apply_until(self, step: float) -> None:
         """Wait for the syncs in flight that are due by `step`, and apply them."""
@@ -181,12 +189,12 @@ class Loop:
         return bool(progress.closing_step)
 
     def _restart_left_out(self, sync: SyncReport) -> None:
-        if self.restarts.announce(sync, self.transport.replica):
+        if self.left_out.announce(sync, self.transport.replica):
             with self._blocked():
                 self.settle()
                 self.weights.overwrite_local()
             self.weights.clear_error_feedback()
-            self.restarts.reset_optimizers(sync, self.transport.replica)
+            self.left_out.reset_optimizers(sync, self.transport.replica)
 
     def join(self, settings: Mapping[str, Any]) -> None:
         """Join the run, before the first step. `settings` holds further settings that all replicas must share."""
@@ -195,7 +203,7 @@ class Loop:
             return
         with self._blocked():
             result = self.transport.join(self.steps, settings)
-        self.settings = self.settings.continuing(self.transport.settings.rule_options())
+        self.settings = self.settings.with_saved_rule(self.transport.settings.rule_options())
         self.schedule = self.settings.schedule
         self._apply(result)
         self._next_sync = result.next_sync

@@ -48,8 +48,8 @@ def export(loop: Loop, once: bool) -> tuple[dict[str, Any], list[StateSlice]]:
     in_flight = loop.settle()
     pending = {planned.fragment for planned, _ in in_flight}
     weights.buffers.notice_changes()
-    local_shares, local_buffers = loop.swap.set_aside or ({}, weights.buffers.read_local())
-    newly_moving = weights.buffers.moving - local_buffers.keys()
+    local_shares, local_buffers = loop.swap.saved_local or ({}, weights.buffers.read_local())
+    newly_moving = weights.buffers.changed_frozen - local_buffers.keys()
     slices: list[StateSlice] = []
     scalars: dict[str, dict[str, Any]] = {}
     for fragment, segments in enumerate(weights.fragments):
@@ -89,12 +89,12 @@ def export(loop: Loop, once: bool) -> tuple[dict[str, Any], list[StateSlice]]:
         "scalars": scalars,
         "steps_trained": (list(loop.counters.steps), loop.counters.steps_trained),
         "accepted_movement": loop.transport.guard.accepted,
-        "left_out_at": loop.restarts.left_out_at,
+        "left_out_at": loop.left_out.left_out_at,
         # These hold the names of this pipeline stage only.
         "by_name": {
             "tracked": {item.name: item.name in weights.trained for s in weights.segments for item in s.parameters},
             "cohorts": dict(weights.unfreeze_groups),
-            "global_buffers": weights.buffers.kept,
+            "global_buffers": weights.buffers.synced_values,
             "local_buffers": {} if loop.finished else weights.buffers.read_frozen(newly_moving) | local_buffers,
             "written_buffers": dict(weights.buffers.overrides),
             "pending_buffers": weights.buffers.spread(
@@ -140,7 +140,7 @@ def restore(
     if keeps_fragments:
         saved_fragments = parameters.rename_keys(values["fragment_of"])
         fragment_of = {name: fragment for name, fragment in saved_fragments.items() if name in parameters}
-    weights.start_over(
+    weights.reset(
         also=by_name["tracked"],
         unfreeze_groups=by_name["cohorts"],
         fragment_of=fragment_of,
@@ -198,11 +198,11 @@ def restore(
     since_sync, steps_trained = values["steps_trained"]
     since_sync = since_sync if keeps_fragments else [steps - step for step in loop.synced_at]
     loop.counters.restore(values["loss"], samples, since_sync, steps_trained)
-    loop.restarts.restore(values["left_out_at"])
+    loop.left_out.restore(values["left_out_at"])
     loop.transport.guard.restore(values["accepted_movement"] if same_schedule else {})
 
     unknown = [name for name in by_name["tracked"] if name not in parameters]
-    losses = {
+    not_restored = {
         f"the weights and outer state of {listed(unknown)}, which this model lacks": bool(unknown),
         f"each replica's own values of the frozen {listed(misfits)}, which are sharded differently": bool(misfits),
         "the local steps since the last sync": not keeps_round and min(values["synced_at"]) < steps,
@@ -210,12 +210,12 @@ def restore(
         f"the state of the outer optimizer, which was {values['family']}": not same_family,
         f'the outer momentum, which was built up for `merge="{merge}"` and starts again from zero': not same_merge,
     }
-    return [what for what, lost in losses.items() if lost]
+    return [what for what, lost in not_restored.items() if lost]
 
 
 def _keep_options(loop: Loop, values: Mapping[str, Any]) -> None:
     """Keep the saved run's rule and tuned options, unless the user has set others."""
-    settings = loop.settings.continuing(values["settings"])
+    settings = loop.settings.with_saved_rule(values["settings"])
     names = () if values["is_tuning"] else settings.to_tune
     loop.take_options(settings.tuned(values["settings"]) if names else settings)
     if names and loop.groups.rank == 0:
@@ -225,7 +225,7 @@ def _keep_options(loop: Loop, values: Mapping[str, Any]) -> None:
 
 def adopt_momentum(loop: Loop, steps: int, read: Reader) -> None:
     """Take over only the outer momentum, from a run that has made `steps` steps under the paper's rule."""
-    loop.take_options(loop.settings.continuing({"merge": "mean", "brake": False}).tuned({}))
+    loop.take_options(loop.settings.with_saved_rule({"merge": "mean", "brake": False}).tuned({}))
     loop.continue_from(steps, [steps] * loop.schedule.fragments, ())
     for segment in loop.weights.segments:
         for bucket in segment.buckets:
@@ -300,9 +300,9 @@ def from_dict(loop: Loop, saved: dict[str, Any]) -> None:
     _keep_options(loop, saved["values"])
     gather_or_raise(loop.groups.world, lambda: _check_fits(loop, saved))
     stored_name = NameMatcher(saved["layout"]["model"])
-    losses = restore(loop, saved["values"], read, outer_keys([kind for kind, _ in saved["tensors"]]))
-    if losses:
-        warn_on_first_rank(f"Loading the state could not carry over {'; '.join(losses)}.")
+    not_restored = restore(loop, saved["values"], read, outer_keys([kind for kind, _ in saved["tensors"]]))
+    if not_restored:
+        warn_on_first_rank(f"Loading the state could not carry over {'; '.join(not_restored)}.")
 
 
 def _check_format(saved: Any) -> None:

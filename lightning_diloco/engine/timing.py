@@ -9,7 +9,7 @@ from contextlib import contextmanager, nullcontext
 import torch
 
 from lightning_diloco.comm.groups import Groups
-from lightning_diloco.comm.peer_waits import PeerError, occurring, watched
+from lightning_diloco.comm.peer_waits import PeerError, labelling_waits, watched
 
 log = logging.getLogger("lightning_diloco")
 
@@ -30,7 +30,7 @@ class BlockedTime:
         started = time.perf_counter()
         try:
             own_device = torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
-            when = occurring(f"in round {round_number}")
+            when = labelling_waits(f"in round {round_number}")
             with own_device, when, torch.no_grad(), torch.profiler.record_function("diloco.sync"):
                 yield
         except RuntimeError as error:

@@ -23,7 +23,7 @@ from lightning_diloco.engine.loop import Loop
 from lightning_diloco.engine.meetings import SAVE
 from lightning_diloco.fabric.compat import OpenFabricStrategy
 from lightning_diloco.fabric.run import FabricRun
-from lightning_diloco.fabric.tracking import overlap
+from lightning_diloco.fabric.tracking import share_a_tensor
 from lightning_diloco.fabric.wrapper import unwrapped
 from lightning_diloco.names import listed
 from lightning_diloco.storage.folder import Folder
@@ -51,7 +51,9 @@ class FabricCheckpoints:
         trained = [parameter for model in tracked.trained for parameter in model.parameters()]
         inner = tracked.inner
         models = [
-            key for key, value in state.items() if isinstance(value, nn.Module) and overlap(value.parameters(), trained)
+            key
+            for key, value in state.items()
+            if isinstance(value, nn.Module) and share_a_tensor(value.parameters(), trained)
         ]
         optimizers = [key for key, value in state.items() if any(value is optimizer for optimizer in inner)]
         return models, optimizers
@@ -126,7 +128,7 @@ class FabricCheckpoints:
             )
         addresses: set[int] = set()
         apply_to_collection(values, Tensor, lambda tensor: addresses.add(_address(tensor)), allow_frozen=True)
-        shows_local = not loop.finished and loop.swap.set_aside is None
+        shows_local = not loop.finished and loop.swap.saved_local is None
         if shows_local and addresses & {_address(p) for p in self._run.replica.model.parameters()} - {0}:
             rank_zero_warn(
                 "This save holds a model's `state_dict()`, which has one replica's local weights. Put the model and "
@@ -160,12 +162,12 @@ class FabricCheckpoints:
 
     def load(self, url: str, state: dict[str, Any] | None, trusted: bool, apply: Apply) -> dict[str, Any]:
         self._run.meet("`fabric.load`")
-        folder, name = self._saver.following_link(url)
+        folder, name = self._saver.resolve_link(url)
         found = on_first_rank(self._world, partial(search.starting_at, folder, name), f"look for {url}")
         # Without an optimizer, only weights are loaded. That needs no side folder, and never uses an older save.
         has_optimizer = any(isinstance(value, Optimizer) for value in (state or {}).values())
         may_resume = found[0].side is not None and has_optimizer
-        source = self._open(search.first_sound(found, self._world), trusted) if may_resume else None
+        source = self._open(search.first_intact(found, self._world), trusted) if may_resume else None
         read: dict[str, Any] = {}
         if source is None:
             gather_from_storage(self._world, lambda: read.update(_read(folder, name, trusted)), f"read {url}")
@@ -231,7 +233,7 @@ class FabricCheckpoints:
         if progress["precision"]:
             self._strategy.precision.load_state_dict(progress["precision"])
         if progress["site"] and run.layout.site and progress["site"][0] != run.layout.site[0]:
-            source.losses.append(f"this site's own state, since site {progress['site'][0]} saved it")
+            source.not_restored.append(f"this site's own state, since site {progress['site'][0]} saved it")
         run.resume(partial(self._restore, source, models, optimizers), source.manifest.step if source.manifest else 0)
         if self._synced_keys(models | {key: state[key] for key in keys}) == (list(models), keys):
             run.start()
@@ -253,7 +255,7 @@ class FabricCheckpoints:
             name for key in models for name in _differing_parameters(models[key], source.checkpoint.get(key, {}))
         ]
         if written:
-            source.losses.append(f"what has been written to {listed(written)} since `fabric.load`")
+            source.not_restored.append(f"what has been written to {listed(written)} since `fabric.load`")
         # Keep the current parameter groups, because the script may have changed the learning rate since `fabric.load`.
         for optimizer, saved in zip(optimizers, source.checkpoint["optimizer_states"], strict=True):
             saved["extras"]["param_groups"] = optimizer.state_dict()["param_groups"]
@@ -262,7 +264,7 @@ class FabricCheckpoints:
         replica.model.zero_grad()
         source.load_gradients(replica)
         run.continue_from(source.progress)
-        source.warn_of_losses(self._world)
+        source.warn_of_not_restored(self._world)
 
 
 def _read(folder: Folder, name: str, trusted: bool) -> dict[str, Any]:

@@ -83,12 +83,12 @@ class FabricRun:
             headers = loop.meet(occasion, flags=flags) if loop else meet(Header(occasion, 0), self.groups)
         return agreed_flags(headers)
 
-    def admit(self) -> None:
+    def update_tracked(self) -> None:
         """Bring the run up to date after a model or an optimizer has been added or changed.
 
         A new optimizer for the same models joins the running loop. A different set of models needs a new loop.
         """
-        bypass.start_checking(self, FabricRun._refuse_bypass)
+        bypass.start_checking(self, FabricRun.refuse_bypass)
         if (loop := self.loop) is None:
             return
         if self.tracked.trained == self._models:
@@ -178,7 +178,7 @@ class FabricRun:
             yield
         self._after_step(optimizer)
 
-    def _refuse_bypass(self, optimizer: Optimizer) -> None:
+    def refuse_bypass(self, optimizer: Optimizer) -> None:
         """Raise if a tracked model is stepped without Fabric. This runs before every optimizer step in the process."""
         if self._is_stepping or (self.loop and self.loop.finished):
             return
@@ -190,7 +190,7 @@ class FabricRun:
 
     def _before_step(self, optimizer: Any) -> None:
         if self.tracked.has_changed(optimizer):
-            self.admit()
+            self.update_tracked()
         if self.loop and self.loop.finished and optimizer in self._inner:
             self._continue_after_finish(self.loop)
         self.start()
@@ -243,7 +243,7 @@ class FabricRun:
 
     def _watch(self, loop: Loop) -> None:
         """Until the run finishes, watch for steps that bypass Fabric, and for an exit without `finish`."""
-        bypass.start_checking(self, FabricRun._refuse_bypass)
+        bypass.start_checking(self, FabricRun.refuse_bypass)
         self._at_exit = watch_exit(loop)
 
     def _cancel_exit_handler(self) -> None:

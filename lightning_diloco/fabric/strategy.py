@@ -162,7 +162,7 @@ class DiLoCoFabricStrategy(OpenFabricStrategy):
         run.meet("`fabric.setup`")
         wrapper = ReplicaModule(module, run.groups, self.ddp_options)
         run.tracked.models.append(wrapper)
-        run.admit()
+        run.update_tracked()
         return wrapper
 
     @override
@@ -170,7 +170,7 @@ class DiLoCoFabricStrategy(OpenFabricStrategy):
         run = _launched(self._run)
         if optimizer not in run.tracked.optimizers:
             run.tracked.optimizers.append(optimizer)
-            run.admit()
+            run.update_tracked()
         return optimizer
 
     @property

@@ -11,7 +11,7 @@ from lightning_diloco.comm.tensors import parameters_of
 from lightning_diloco.fabric.wrapper import ReplicaModule
 
 
-def overlap(first: Iterable[Tensor], second: Iterable[Tensor]) -> bool:
+def share_a_tensor(first: Iterable[Tensor], second: Iterable[Tensor]) -> bool:
     """Return whether the two collections share a tensor object."""
     return not set(map(id, first)).isdisjoint(map(id, second))
 
@@ -29,7 +29,7 @@ class TrackedObjects:
         self._sizes: dict[Optimizer, int] = {}
 
     def stepped_by(self, optimizer: Optimizer) -> list[ReplicaModule]:
-        return [model for model in self.models if overlap(model.parameters(), parameters_of(optimizer))]
+        return [model for model in self.models if share_a_tensor(model.parameters(), parameters_of(optimizer))]
 
     @property
     def inner(self) -> list[Optimizer]:
@@ -40,7 +40,7 @@ class TrackedObjects:
     def trained(self) -> list[nn.Module]:
         """The models that a tracked optimizer steps."""
         stepped = [parameter for optimizer in self.optimizers for parameter in parameters_of(optimizer)]
-        return [model.module for model in self.models if overlap(model.parameters(), stepped)]
+        return [model.module for model in self.models if share_a_tensor(model.parameters(), stepped)]
 
     def has_changed(self, optimizer: Optimizer) -> bool:
         """Return whether this is the optimizer's first step, or its number of parameters has changed.

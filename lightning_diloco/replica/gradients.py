@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_diloco.comm.context import Context
-from lightning_diloco.comm.tensors import local, settle_gradient
+from lightning_diloco.comm.tensors import local, redistribute_gradient
 from lightning_diloco.replica.placement import LocalParameter, by_context
 
 # A rank's part of a gradient, and how many ranks of the replica have that same part.
@@ -39,7 +39,7 @@ def average_gradients(local_parameters: Sequence[LocalParameter], over_data: boo
     Tensor ranks should agree already. They take part because dropout or a kernel's rounding could make them drift.
     """
     for item in local_parameters:
-        settle_gradient(item.parameter)
+        redistribute_gradient(item.parameter)
     shared = (
         (item.holders if over_data else item.holders_in_data_rank, item.name, item.parameter)
         for item in local_parameters

@@ -10,7 +10,14 @@ from torch.optim import LBFGS, Optimizer
 
 from lightning_diloco.comm.context import Context
 from lightning_diloco.comm.groups import Groups, gather_or_raise, run_or_raise
-from lightning_diloco.comm.tensors import fsdp_modules, gather_around, is_dtensor, local, parameters_of, reshard
+from lightning_diloco.comm.tensors import (
+    fsdp_modules,
+    is_dtensor,
+    local,
+    parameters_of,
+    register_forward_methods,
+    reshard,
+)
 from lightning_diloco.replica import gradients
 from lightning_diloco.replica.agreement import describe_model, require_same
 from lightning_diloco.replica.layout import SHARDED, Layout
@@ -69,7 +76,7 @@ class Replica:
         `step_methods` names the methods that run the model without calling its `forward`.
         """
         gather_or_raise(self.groups.world, lambda: self._cut(tied_before_sharding))
-        gather_around(self.model, step_methods)
+        register_forward_methods(self.model, step_methods)
 
     def _cut(self, tied: list[list[TensorAttribute]]) -> None:
         model = self.model
@@ -177,7 +184,7 @@ class Replica:
         if self.uses_fsdp:
             reshard(self.model)
 
-    def reads_one_batch(self, checksum: Any) -> bool:
+    def batches_match(self, checksum: Any) -> bool:
         """Return whether, in every replica, all ranks of each pipeline or tensor group passed the same `checksum`."""
         gathered = self.groups.along("stage", "tensor").gather_objects(checksum)
         return not any(self.groups.world.gather_objects(len(set(gathered)) > 1))

@@ -71,7 +71,7 @@ class Clock:
             task.join(max(0.0, deadline - self.now()))
 
 
-def pauses(longest: float, shortest: float = 0.015) -> Iterator[float]:
+def poll_intervals(longest: float, shortest: float = 0.015) -> Iterator[float]:
     """Yield the seconds to sleep between polls.
 
     Each pause is an eighth of the total wait so far, which limits both the number of requests and the delay.

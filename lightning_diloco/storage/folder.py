@@ -92,7 +92,7 @@ class Folder:
     def child(self, name: str) -> "Folder":
         return Folder(self.url(name), self.storage_options, self.policy)
 
-    def under(self, policy: RetryPolicy) -> "Folder":
+    def with_policy(self, policy: RetryPolicy) -> "Folder":
         """Return the same folder with another retry policy."""
         return Folder(self.root, self.storage_options, policy)
 
@@ -142,7 +142,7 @@ class Folder:
             return self._request("read", name, lambda: self.fs.cat_file(self.url(name), start=first, end=stop))
         return self._download(name, io.BytesIO, first, sys.maxsize if stop is None else stop).getvalue()
 
-    def read_at_once(self, name: str) -> bytes:
+    def read_small(self, name: str) -> bytes:
         """Read a whole file. Unlike `read`, this doesn't ask for the size first, so a small file takes one request."""
 
         def first_part() -> bytes:

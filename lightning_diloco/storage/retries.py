@@ -32,7 +32,7 @@ class RetryPolicy:
     # How long an operation may go without progress. The default is that of the strategy's `timeout`.
     timeout_seconds: float = 1800.0
     # Whether to keep retrying until the timeout. Otherwise there is one retry for each entry of `RETRY_SECONDS`.
-    outlasts_outages: bool = False
+    retries_until_timeout: bool = False
     # If given, every failure is retried. It is called with the cause of each failure, and can raise to stop retrying.
     on_failure: Callable[[str], None] | None = None
 
@@ -143,7 +143,7 @@ class StorageOperation(Generic[T]):
             self._reconnect()
 
     def _is_outage(self, error: Exception) -> bool:
-        if not self._policy.outlasts_outages or isinstance(error, _WRONG_SETTINGS):
+        if not self._policy.retries_until_timeout or isinstance(error, _WRONG_SETTINGS):
             return False
         # If the bucket has never worked, wrong settings are the likelier cause, unless its server shows trouble.
         reply = getattr(error.__cause__, "response", None)

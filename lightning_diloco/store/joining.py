@@ -55,7 +55,7 @@ class Joining:
         weights = self._weights
         state = self.state
         if run_settings := ranks.on_first(self._settings_of_run):
-            self.settings = self.settings.continuing(run_settings)
+            self.settings = self.settings.with_saved_rule(run_settings)
         settings = {name: getattr(self.settings, name) for name in _SHARED} | self.settings.rule_options()
         own = RunPlan(settings | dict(shared), dict(weights.fragment_of), self.settings.outer_bucket_mb or 8)
         first_step = front_end.first_global_step()
@@ -68,21 +68,23 @@ class Joining:
         if run is None:
             run = self._begin(admission, own, profile, front_end.hparams_name, first_step)
         if run.is_carried_over:
-            site.files.carried_over()
-        plan = ranks.on_first(partial(admission.settle_plan, run))
+            site.files.use_migrated_folder()
+        plan = ranks.on_first(partial(admission.agree_on_plan, run))
 
         tracked = self._union_over_ranks(weights.tracked)
         state.start_from(self.local_state.global_buffers(), run.frozen)
         before = state.digests_by_name(tracked)
         # Parameters that a checkpoint has trained are expected to differ from their frozen values.
         candidates = (
-            run.frozen.keys() - self._union_over_ranks(weights.buffers.moving) - (tracked if self._step else set())
+            run.frozen.keys()
+            - self._union_over_ranks(weights.buffers.changed_frozen)
+            - (tracked if self._step else set())
         )
         lacking = self.base.lacking(run, candidates)
         lacking -= self._take(lacking, ranks.on_first(self.base.stored) if lacking else [])
         if any(ranks.gather(plan.fragment_of != weights.fragment_of)):
             weights.overwrite_local()
-            weights.start_over(also=weights.tracked, fragment_of=plan.fragment_of)
+            weights.reset(also=weights.tracked, fragment_of=plan.fragment_of)
         state.start_from(state.buffers, run.frozen)
         self.follower.join(run, plan)
         self._ask_for(lacking)
@@ -103,7 +105,7 @@ class Joining:
     def _find_run(self, admission: Admission, profile: Profile) -> RunRecord | None:
         def check(run: ReadableRun) -> None:
             require_same_model(run.model.description, self._model.description, False, self._site.files.store.url())
-            admission.require_fit(run.overview().newest, is_alone=True)
+            admission.check_can_join(run.overview().newest, is_alone=True)
 
         version1.migrate(self._site, check, self._optimizer, profile)
         return admission.find_run()
@@ -130,7 +132,7 @@ class Joining:
         own = RunRecord(dict(model.description), origin, frozen, profile, hparams_name, first_step)
         run = self._ranks.on_first(partial(admission.begin, own))
         if run.origin.folder == origin.folder:
-            self.base.give_if_small(run)
+            self.base.upload_if_small(run)
         return run
 
     def _take(self, names: set[str], stored: list[FrozenSet]) -> set[str]:

@@ -39,7 +39,7 @@ def profile_of(optimizers: Sequence[Optimizer], front_end: FrontEnd, is_fresh: b
     return Profile(settings, {str(key): _literal(value) for key, value in front_end.hyperparameters.items()})
 
 
-def contrast(other: Profile, own: Profile, there: str) -> str:
+def describe_differences(other: Profile, own: Profile, there: str) -> str:
     """Describe how two profiles differ in the entries that both have. Return "" if they agree."""
     other_values = other.optimizers | other.hyperparameters
     own_values = own.optimizers | own.hyperparameters

@@ -78,12 +78,13 @@ def describe_sites(url: Url, storage_options: Options = None) -> dict[int, dict[
 
 def read_global_weights(url: Url, storage_options: Options = None) -> dict[str, Tensor]:
     """Return the model's `state_dict` after the newest sync, without frozen parameters that no site has stored."""
-    model, (values, step, obstacle) = _read_live(
-        url, storage_options, lambda run: (run.model, run.values()), is_sound=lambda found: not found[1].obstacle
+    model, (values, step, stale_reason) = _read_live(
+        url, storage_options, lambda run: (run.model, run.values()), is_sound=lambda found: not found[1].stale_reason
     )
-    if obstacle:
+    if stale_reason:
         warnings.warn(
-            f"These are the weights of step {step}, the last sound state that can be rebuilt: {obstacle}.", stacklevel=2
+            f"These are the weights of step {step}, the last sound state that can be rebuilt: {stale_reason}.",
+            stacklevel=2,
         )
     if absent := {name for name in model.names if name not in values}:
         warnings.warn(
@@ -118,7 +119,7 @@ def read_hyperparameters(url: Url, storage_options: Options = None) -> dict[str,
 
 
 def _files(url: Url, storage_options: Options) -> RunFiles:
-    return RunFiles(Folder(url, storage_options), Clock(), outlasts_failures=False)
+    return RunFiles(Folder(url, storage_options), Clock(), retries_forever=False)
 
 
 def _open(url: Url, storage_options: Options) -> tuple[RunFiles, ReadableRun]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from lightning_diloco.storage.records import DamagedError
 from lightning_diloco.store.bucket.records import Marker, Profile, RunPosition, RunRecord, sha256_checksum
-from lightning_diloco.store.profiles import contrast
+from lightning_diloco.store.profiles import describe_differences
 from lightning_diloco.store.protocol.site import Site
 
 log = logging.getLogger("lightning_diloco")
@@ -37,7 +37,7 @@ class SiteLog:
 
     def note_joined(self, run: RunRecord, head: RunPosition) -> None:
         last = head.manifest
-        if report := contrast(run.profile, self._profile, "at the run's start"):
+        if report := describe_differences(run.profile, self._profile, "at the run's start"):
             warnings.warn(
                 f"Replica {self._replica} trains with other settings than the run began with: {report}.", stacklevel=1
             )
@@ -104,7 +104,7 @@ class SiteLog:
     def _compare_profiles(self, replica: int) -> None:
         with suppress(DamagedError):
             profile = self._site.files.record(Profile, _profile_name(replica))
-            if profile and (report := contrast(profile, self._profile, f"at replica {replica}")):
+            if profile and (report := describe_differences(profile, self._profile, f"at replica {replica}")):
                 log.warning(f"DiLoCo: replicas {replica} and {self._replica} train differently: {report}.")
 
     def _compare_batches(self, own: Marker, other: Marker) -> None:

@@ -30,11 +30,11 @@ class RunOverview(NamedTuple):
 
 
 class StoredValues(NamedTuple):
-    """The parameters and buffers after `step`. If they are not the run's newest, `obstacle` says why."""
+    """The parameters and buffers after `step`. If they are not the run's newest, `stale_reason` says why."""
 
     by_name: NamedTensors
     step: int
-    obstacle: str
+    stale_reason: str
 
 
 class ReadableRun(Protocol):
@@ -94,7 +94,7 @@ class StoredRun:
         snapshot = files.snapshots(self._run)[0]
         indices = range(snapshot.index, files.newest_head(self._run).next_index)
         names = [records.slice_name(snapshot.folder, number) for number in range(snapshot.slices)]
-        for record in files.sound_records(FrozenSet, "frozen"):
+        for record in files.intact_records(FrozenSet, "frozen"):
             names += [records.slice_name(record.folder, number) for number in range(1, record.slices + 1)]
         for folder in map(records.sync_folder, indices):
             names += [f"{folder}/{match[0]}" for match in files.names(folder, r"\d+-\d+\.merged")]
@@ -118,14 +118,14 @@ class StoredRun:
         history = History(files, SliceTransfers(files), ranks, state)
         snapshots = files.snapshots(self._run)
         goal = files.newest_head(self._run)
-        obstacle = ""
+        stale_reason = ""
         for snapshot in snapshots:
             try:
                 history.load(snapshot)
                 history.replay(goal)
                 break
             except DamagedError as error:
-                obstacle = obstacle or str(error)
+                stale_reason = stale_reason or str(error)
         else:
             history.load_newest(snapshots)
             with suppress(DamagedError):
@@ -134,13 +134,13 @@ class StoredRun:
         tracked = set(model.named(reached.manifest.tracked))
         weights = {piece.span.name: piece.weights for piece in whole.pieces if piece.span.name in tracked}
         is_newest = reached.next_index == goal.next_index
-        return StoredValues(frozen | state.buffers | weights, reached.manifest.step, "" if is_newest else obstacle)
+        return StoredValues(frozen | state.buffers | weights, reached.manifest.step, "" if is_newest else stale_reason)
 
     def _frozen_values(self) -> NamedTensors:
         files = self._files
         model = self.model
         found: NamedTensors = {}
-        for record in files.sound_records(FrozenSet, "frozen"):
+        for record in files.intact_records(FrozenSet, "frozen"):
             slices = model.frozen_slices(record.parameters)
             names = model.named(record.parameters)
             values = {name: torch.empty(model.size(name), dtype=model.dtypes[name].to_real()) for name in names}

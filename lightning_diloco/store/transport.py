@@ -118,7 +118,9 @@ class StoreTransport:
         self._local_state = joining.local_state
         self._base = joining.base
         self._ranks.on_first(self._site_log.publish_profile)
-        self._follower.serve(self._answer_others, self._site_log.note_missed if self._is_first else lambda: None)
+        self._follower.set_callbacks(
+            self._answer_others, self._site_log.note_missed if self._is_first else lambda: None
+        )
         head = self._follower.head
         if self._is_first:
             self._site.files.clock.spawn(self._watch)
@@ -234,7 +236,7 @@ class StoreTransport:
         requests = self._site.lease.requests
         if request := self._ranks.share(requests.popleft() if requests else None):
             if request.parameters:
-                self._base.give(follower.run, self._state.model.named(request.parameters))
+                self._base.upload(follower.run, self._state.model.named(request.parameters))
             else:
                 follower.snapshots.start(follower.run, follower.head)
 
@@ -246,7 +248,7 @@ class StoreTransport:
         readers = [contributions[rank] for rank in topology.partition(["data"])[0]]
         headers = [contribution.header for contribution in contributions]
         samples = sum(contribution.samples for contribution in readers)
-        movement = Movement.of_all(header.movement for header in headers)
+        movement = Movement.combine(header.movement for header in headers)
         names = [n for n in state.model.named(head.manifest.tracked) if head.plan.fragment_of[n] == planned.fragment]
         if not state.is_intact(names):
             base = ""

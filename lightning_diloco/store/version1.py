@@ -77,7 +77,7 @@ class Version1State:
     buffers: NamedTensors
     optimizer: dict[str, OptimizerState] = field(default_factory=dict)
     # Why this is not the run's newest state, or "" if it is.
-    trouble: str = ""
+    stale_reason: str = ""
 
     @property
     def digest(self) -> str:
@@ -136,7 +136,7 @@ class Version1Run:
 
     def values(self) -> StoredValues:
         state = self.state(None)
-        return StoredValues(self.frozen() | state.buffers | state.weights, state.manifest["step"], state.trouble)
+        return StoredValues(self.frozen() | state.buffers | state.weights, state.manifest["step"], state.stale_reason)
 
     def problems(self) -> list[str]:
         problems: list[str] = []
@@ -197,7 +197,7 @@ class Version1Run:
                         reached.append(state)
         if not reached:
             raise DamagedError(f"The weights of {self._files.store.url()} can't be rebuilt: {cause}.")
-        return replace(reached[0], trouble=cause)
+        return replace(reached[0], stale_reason=cause)
 
     def _content(self, name: str) -> Content | None:
         data = self._files.read(name)
@@ -313,7 +313,7 @@ def migrate(
     except DamagedError:
         if old_files.version() == 1:  # otherwise another job has finished the migration meanwhile
             raise
-    site.files.carried_over()
+    site.files.use_migrated_folder()
 
 
 def _convert(
@@ -332,15 +332,15 @@ def _convert(
     head = old.head(manifests[-1], state.weights)
     if head.next_index < index:
         head = head.after_lost(index - 1)
-    if state.trouble:
-        log.warning(f"DiLoCo: {state.trouble}. The run falls back to its state at step {state.manifest['step']}.")
+    if state.stale_reason:
+        log.warning(f"DiLoCo: {state.stale_reason}. The run falls back to its state at step {state.manifest['step']}.")
 
     whole = WholeTensors(old.model, state.weights)
     for piece in whole.hold(state.weights.keys()):
         piece.bucket.state.update(state.optimizer.get(piece.span.name, {}))
     converted = RunState(old.model, ranks, whole.hold, optimizer, torch.device("cpu"))
     converted.start_from(state.buffers, {})
-    files.carried_over()
+    files.use_migrated_folder()
     # No real job has such a high incarnation, and another job that migrates the run is unlikely to draw the same.
     incarnation = 10**9 + int(site.token, 16) % 10**9
     origin = SnapshotWriter(site, ranks, converted, incarnation).upload(head)

@@ -33,7 +33,7 @@ class CallbackMixin(AnyCallback):
 
     @override
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        _fit(trainer).turns.begin("on_train_epoch_start")
+        _fit(trainer).hook_progress.begin("on_train_epoch_start")
         _fit(trainer).start_epoch()
 
     @override
@@ -52,7 +52,7 @@ class CallbackMixin(AnyCallback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        _fit(trainer).turns.begin("on_train_batch_end")
+        _fit(trainer).hook_progress.begin("on_train_batch_end")
         _fit(trainer).end_batch(outputs, batch)
 
     @override
@@ -65,12 +65,12 @@ class CallbackMixin(AnyCallback):
     @override
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if _is_validating_in_fit(trainer):
-            _fit(trainer).turns.begin("on_validation_end")
+            _fit(trainer).hook_progress.begin("on_validation_end")
             _fit(trainer).end_scoring()
 
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        _fit(trainer).turns.begin("on_train_epoch_end")
+        _fit(trainer).hook_progress.begin("on_train_epoch_end")
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

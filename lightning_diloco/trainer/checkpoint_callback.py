@@ -21,7 +21,7 @@ from lightning_diloco.storage.urls import checked_url, is_remote
 from lightning_diloco.trainer.compat.callbacks import QueueingCheckpoint, announce_save
 from lightning_diloco.trainer.compat.strategy import OpenDDPStrategy
 from lightning_diloco.trainer.compat.trainer_state import fresh_metrics
-from lightning_diloco.trainer.namespaces import ENTRY, namespace_of, overrides
+from lightning_diloco.trainer.namespaces import PUBLIC_MODULE, namespace_of, overrides
 from lightning_diloco.trainer.stock_callbacks import is_dry_run
 
 DEFAULT_INTERVAL = timedelta(minutes=10)
@@ -111,7 +111,7 @@ class CheckpointMixin(QueueingCheckpoint):
         if (own := namespace_of(self)) != (wanted := namespace_of(trainer)):
             raise TypeError(
                 f"This DiLoCoCheckpoint is for {own}, so a Trainer from {wanted} doesn't take it for a checkpoint "
-                f"callback. Use `{ENTRY[wanted]}.DiLoCoCheckpoint`."
+                f"callback. Use `{PUBLIC_MODULE[wanted]}.DiLoCoCheckpoint`."
             )
 
     @override
@@ -214,7 +214,7 @@ class CheckpointMixin(QueueingCheckpoint):
                 in_background=in_background,
                 on_commit=partial(announce_save, trainer, self),
             )
-            with strategy.saver.serving(request):
+            with strategy.saver.with_request(request):
                 trainer.save_checkpoint(request.saves[0], weights_only=False, storage_options=self.storage_options)
             self._saved_at = time.monotonic()
             self._is_overdue = False

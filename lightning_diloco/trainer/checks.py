@@ -16,8 +16,8 @@ from lightning_diloco.comm.groups import Groups
 from lightning_diloco.replica.layout import SHARDED
 from lightning_diloco.replica.replica import Replica
 from lightning_diloco.trainer.compat import trainer_state
-from lightning_diloco.trainer.namespaces import either
-from lightning_diloco.trainer.stock_callbacks import of_kind
+from lightning_diloco.trainer.namespaces import in_both_namespaces
+from lightning_diloco.trainer.stock_callbacks import callbacks_of_type
 
 _TUNE_ELSEWHERE = "rewinds training behind the outer optimizer's back. Run it on one device, and set what it finds"
 _REFUSED = {
@@ -31,9 +31,9 @@ _REFUSED = {
 
 def check_trainer(trainer: Trainer) -> None:
     for kind, reason in _REFUSED.items():
-        if callbacks := of_kind(trainer, kind):
+        if callbacks := callbacks_of_type(trainer, kind):
             raise ValueError(f"DiLoCo can't train with `{type(callbacks[0]).__name__}`: it {reason}.")
-    if type(trainer.strategy.checkpoint_io) not in either(TorchCheckpointIO):
+    if type(trainer.strategy.checkpoint_io) not in in_both_namespaces(TorchCheckpointIO):
         rank_zero_warn("DiLoCo writes checkpoints through fsspec itself, and ignores the CheckpointIO plugin.")
     if trainer_state.validates_by_clock(trainer):
         raise ValueError(
@@ -80,7 +80,7 @@ def check_layout_can_train(replica: Replica, trainer: Trainer, sync_batchnorm: b
             "`sync_batchnorm` would replace modules that a pipeline or FSDP2 has taken over. In `configure_model`, "
             'call `nn.SyncBatchNorm.convert_sync_batchnorm(self, self.device_mesh.get_group("data_parallel"))` instead.'
         )
-    if replica.is_sharded and (averagers := of_kind(trainer, stock.WeightAveraging)):
+    if replica.is_sharded and (averagers := callbacks_of_type(trainer, stock.WeightAveraging)):
         raise ValueError(
             f"`{type(averagers[0]).__name__}` needs the whole model on one rank, so it can't be used with {SHARDED}. "
             "Remove it, and average checkpoints from `load_global_weights` instead."
@@ -131,7 +131,7 @@ def tensor_checksums(batch: Any) -> list[int]:
 
 
 def check_batch_is_common(replica: Replica, batch: Any) -> None:
-    if replica.averages_gradients and not replica.reads_one_batch(tuple(tensor_checksums(batch))):
+    if replica.averages_gradients and not replica.batches_match(tuple(tensor_checksums(batch))):
         rank_zero_warn(
             "Ranks of one pipeline or tensor group got different first batches, but must read the same. Shard the "
             "data by `trainer.strategy.data_shard`, and seed its random choices by that, not by the global rank."

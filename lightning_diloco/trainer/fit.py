@@ -40,12 +40,17 @@ from lightning_diloco.trainer.lockstep import (
 from lightning_diloco.trainer.preemption import Preemption
 from lightning_diloco.trainer.report import Report, batch_size
 from lightning_diloco.trainer.resume.data import DataPosition
-from lightning_diloco.trainer.resume.hooks import HookTurns
+from lightning_diloco.trainer.resume.hooks import HookProgress
 from lightning_diloco.trainer.resume.progress import ProgressLog
 from lightning_diloco.trainer.resume.resumption import Resumption
 from lightning_diloco.trainer.saves import Saves
 from lightning_diloco.trainer.scores import UNTRAINED, Scores, Version
-from lightning_diloco.trainer.stock_callbacks import StockCallbacks, anyone_acts_in, is_dry_run, of_kind
+from lightning_diloco.trainer.stock_callbacks import (
+    StockCallbacks,
+    anyone_may_use_weights_in,
+    callbacks_of_type,
+    is_dry_run,
+)
 
 
 class Phase(Enum):
@@ -70,7 +75,7 @@ class Fit:
         self._until_return = ExitStack()
         self._preemption = Preemption(trainer)
         self.data = DataPosition(trainer.strategy.root_device)
-        self.turns = HookTurns(trainer)
+        self.hook_progress = HookProgress(trainer)
         self._resumption: Resumption | None = None
         # Where in an epoch the resumed save was made: before the end of a "batch" or a "validation", or "done".
         # None unless a resumed epoch is about to continue.
@@ -101,7 +106,7 @@ class Fit:
         self._replica = replica
         self._saves = saves
         self._resumption = Resumption(self._trainer, replica, source) if source else None
-        self._progress = ProgressLog(self._trainer, replica, self.data, self.turns)
+        self._progress = ProgressLog(self._trainer, replica, self.data, self.hook_progress)
         self._is_set_up = True
 
     def before_training(self) -> None:
@@ -141,7 +146,7 @@ class Fit:
         loop = self._build_loop()
         self._join()
         self._stock = StockCallbacks(trainer, loop, lambda: self._has_synced)
-        for patch in chain(self._stock.patches(self._global_weights_for_save), self.turns.patches()):
+        for patch in chain(self._stock.patches(self._global_weights_for_save), self.hook_progress.patches()):
             self._until_return.enter_context(patch)
         self._scores.watch_callbacks()
         for optimizer in trainer.optimizers:
@@ -151,7 +156,7 @@ class Fit:
         if self._resumption:
             self._resumption.restore_rank(self.data, loop.weights.buffers)
             if unfinished := self._resumption.unfinished_hook():
-                self.turns.resume(*unfinished)
+                self.hook_progress.resume(*unfinished)
         self._resumption = None  # frees the loaded checkpoint
 
     def _build_loop(self) -> Loop:
@@ -223,7 +228,11 @@ class Fit:
         return self._around_epoch_hook("on_train_epoch_start") if self.resumed_phase is None else nullcontext()
 
     def _around_epoch_hook(self, hook: str) -> AbstractContextManager[None]:
-        return self._hook_weights.global_weights(f"`{hook}`") if anyone_acts_in(self._trainer, hook) else nullcontext()
+        return (
+            self._hook_weights.global_weights(f"`{hook}`")
+            if anyone_may_use_weights_in(self._trainer, hook)
+            else nullcontext()
+        )
 
     def start_epoch(self) -> None:
         checks.check_epoch_lengths(self._trainer, self.loop.groups)
@@ -301,7 +310,7 @@ class Fit:
 
     def _catch_up(self, outputs: Any = None, batch: Any = None) -> None:
         def end_earlier_batch() -> None:
-            for callback in of_kind(self._trainer, ModelCheckpoint):
+            for callback in callbacks_of_type(self._trainer, ModelCheckpoint):
                 callback.on_train_batch_end(self._trainer, self._trainer.lightning_module, outputs, batch, 0)
             self._stock.save_as_due()
             self._act_on_flags(at_once=True)
@@ -392,7 +401,7 @@ class Fit:
         self._training_rng = None
 
     def start_scoring(self) -> None:
-        if anyone_acts_in(self._trainer, "on_validation_start", "on_validation_epoch_start"):
+        if anyone_may_use_weights_in(self._trainer, "on_validation_start", "on_validation_epoch_start"):
             self._hook_weights.note_scored()
 
     def end_scoring(self) -> None:
@@ -439,7 +448,7 @@ class Fit:
         if self.has_loop:
             with (
                 self._global_weights_for_save()
-                if anyone_acts_in(self._trainer, "on_save_checkpoint")
+                if anyone_may_use_weights_in(self._trainer, "on_save_checkpoint")
                 else nullcontext()
             ):
                 yield

@@ -18,7 +18,7 @@ from lightning_diloco.storage.folder import Folder
 from lightning_diloco.storage.urls import checked_url
 from lightning_diloco.trainer import slurm
 from lightning_diloco.trainer.checkpoint_callback import CheckpointMixin
-from lightning_diloco.trainer.stock_callbacks import is_dry_run, of_kind
+from lightning_diloco.trainer.stock_callbacks import callbacks_of_type, is_dry_run
 
 
 class Folders:
@@ -35,12 +35,12 @@ class Folders:
         self._writes = self._fitting and not is_dry_run(trainer)
         root = run_or_raise(world, lambda: checked_url(trainer.default_root_dir))
         self._default_url = layout.own_folder(os.path.join(root, "checkpoints"))
-        for callback in of_kind(self._trainer, CheckpointMixin):
+        for callback in callbacks_of_type(self._trainer, CheckpointMixin):
             callback.dirpath = callback.dirpath or self._default_url
         # Leave out the callbacks whose folder Lightning picks.
         # Such a path contains the logger's version, so the next run would not look there.
         self._callbacks_with_folder = [
-            callback for callback in of_kind(self._trainer, ModelCheckpoint) if callback.dirpath
+            callback for callback in callbacks_of_type(self._trainer, ModelCheckpoint) if callback.dirpath
         ]
         self._open(self._callbacks_with_folder)
         for callback in self._callbacks_with_folder:
@@ -64,7 +64,7 @@ class Folders:
                         "part of a checkpoint there. Give DiLoCoCheckpoint a shared folder or an s3:// URL."
                     )
 
-    def for_last(self) -> Folder:
+    def preemption_folder(self) -> Folder:
         """Return the folder that last.ckpt is saved to on a pre-emption."""
         return (
             self._folder(self._callbacks_with_folder[0])
@@ -77,13 +77,13 @@ class Folders:
 
         Every rank gets the same answer.
         """
-        callbacks = of_kind(self._trainer, ModelCheckpoint)
+        callbacks = callbacks_of_type(self._trainer, ModelCheckpoint)
         self._open(callbacks)
         # Claim the folders first. Otherwise a job that is still exiting could commit a newer save after the search.
         if self._writes:
             for callback in callbacks:
                 self._saver.claim(self._folder(callback))
-        by_root = {folder.root: folder for folder in [*map(self._folder, callbacks), self.for_last()]}
+        by_root = {folder.root: folder for folder in [*map(self._folder, callbacks), self.preemption_folder()]}
         folders = list(by_root.values())
         world = self._world
         candidates = on_first_rank(world, lambda: self._candidates(path, folders), f"look for the checkpoint {path!r}")
@@ -92,7 +92,7 @@ class Folders:
             if not self._fitting:
                 raise FileNotFoundError(f'`ckpt_path="last"`, but there is no checkpoint in {places}.')
             rank_zero_info(f"DiLoCo: there is no checkpoint in {places} yet, so this is a new run.")
-        return search.first_sound(candidates, world) if candidates else None
+        return search.first_intact(candidates, world) if candidates else None
 
     def _candidates(self, path: str | None, folders: list[Folder]) -> list[Candidate]:
         if path == "last":
@@ -104,7 +104,7 @@ class Folders:
                 return saves
         if path is None:
             return []
-        folder, name = self._saver.following_link(path.rstrip("/") or path)
+        folder, name = self._saver.resolve_link(path.rstrip("/") or path)
         folder = next((known for known in folders if known.root == folder.root), folder)
         candidates = search.starting_at(folder, name)
         if self._fitting or candidates[0].side is None:

@@ -36,7 +36,7 @@ class HookWeights:
         `hooks` names the hooks in messages.
         """
         loop = self._loop
-        if loop.finished or loop.swap.set_aside is not None:
+        if loop.finished or loop.swap.saved_local is not None:
             yield
             return
         self._is_validating = is_validation

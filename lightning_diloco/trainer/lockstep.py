@@ -36,12 +36,12 @@ def steps_left(trainer: Trainer) -> int | None:
         return None
     # `global_step` and `max_steps` count the steps of every optimizer.
     steps = max(0, int(total) - trainer.global_step) // max(1, len(trainer.optimizers))
-    return min(steps, ASSUMED_STEPS) if stock_callbacks.of_kind(trainer, EarlyStopping) else steps
+    return min(steps, ASSUMED_STEPS) if stock_callbacks.callbacks_of_type(trainer, EarlyStopping) else steps
 
 
 def is_out_of_time(trainer: Trainer) -> bool:
     """Return whether `max_time` is what stops training. A timer that checks by epoch has set `should_stop` itself."""
-    remaining = (timer.time_remaining() for timer in stock_callbacks.of_kind(trainer, Timer))
+    remaining = (timer.time_remaining() for timer in stock_callbacks.callbacks_of_type(trainer, Timer))
     has_stopped = trainer.should_stop and any(seconds is not None and seconds <= 0 for seconds in remaining)
     return (has_stopped or stock_callbacks.is_out_of_time(trainer)) and not is_out_of_steps(trainer)
 
@@ -49,7 +49,7 @@ def is_out_of_time(trainer: Trainer) -> bool:
 def why_stopping(trainer: Trainer) -> str:
     if is_out_of_steps(trainer):
         return f"it reached `max_steps` ({trainer.max_steps})"
-    for stopper in stock_callbacks.of_kind(trainer, EarlyStopping):
+    for stopper in stock_callbacks.callbacks_of_type(trainer, EarlyStopping):
         if stopper.stopping_reason_message:
             return f"its EarlyStopping stopped it. {stopper.stopping_reason_message}".rstrip(".")
     if is_last_epoch(trainer) and not trainer.should_stop:

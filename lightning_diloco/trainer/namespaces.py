@@ -24,7 +24,7 @@ T = TypeVar("T")
 NEW = "lightning.pytorch"
 OLD = "pytorch_lightning"
 # For each namespace, the module from which users import this package's classes.
-ENTRY = {NEW: "lightning_diloco", OLD: "lightning_diloco.pytorch_lightning"}
+PUBLIC_MODULE = {NEW: "lightning_diloco", OLD: "lightning_diloco.pytorch_lightning"}
 
 
 def namespace_of(instance: object) -> str:
@@ -49,7 +49,7 @@ def counterpart(stock: T, instance: object) -> T:
     return _under_old_name(stock) if namespace_of(instance) == OLD else stock
 
 
-def either(*kinds: type[T]) -> tuple[type[T], ...]:
+def in_both_namespaces(*kinds: type[T]) -> tuple[type[T], ...]:
     """Return the classes and their counterparts, for `isinstance`. A Trainer takes callbacks from both namespaces."""
     return (*kinds, *map(_under_old_name, kinds))
 

@@ -16,13 +16,13 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning_diloco.engine.loop import Loop
 from lightning_diloco.engine.meetings import Flag
 from lightning_diloco.trainer import signals, slurm
-from lightning_diloco.trainer.namespaces import counterpart, either
+from lightning_diloco.trainer.namespaces import counterpart, in_both_namespaces
 from lightning_diloco.trainer.saves import Saves
 
 
 def while_spawning(forward_signal: Callable[[int], None]) -> AbstractContextManager[None]:
     """Return a context in which the parent of spawned or forked ranks forwards pre-emption signals to them."""
-    return signals.handling([*signals.numbers("SIGTERM", "SIGUSR1"), *signals.of_submitit()], forward_signal)
+    return signals.handling([*signals.numbers("SIGTERM", "SIGUSR1"), *signals.submitit_signals()], forward_signal)
 
 
 class Preemption:
@@ -33,11 +33,11 @@ class Preemption:
         self.requests = Flag.NONE
         self._received: set[int] = set()
         environment = trainer.strategy.cluster_environment  # type: ignore[attr-defined]
-        job = environment if isinstance(environment, either(SLURMEnvironment)) else None
+        job = environment if isinstance(environment, in_both_namespaces(SLURMEnvironment)) else None
         self._may_requeue = job is None or job.auto_requeue
         own: list[int] = [job.requeue_signal] if job and job.requeue_signal else signals.numbers("SIGUSR1")
-        self._requeue_signals = [*own, *signals.of_submitit()]
-        self._submitit_handlers = {number: signal.getsignal(number) for number in signals.of_submitit()}
+        self._requeue_signals = [*own, *signals.submitit_signals()]
+        self._submitit_handlers = {number: signal.getsignal(number) for number in signals.submitit_signals()}
         # The duration of a save that the logged lead time was based on. None until a lead time has been logged.
         self._logged_save_seconds: float | None = None
 

@@ -12,7 +12,7 @@ from lightning_diloco.storage.folder import Folder
 from lightning_diloco.trainer.checkpoint_callback import CheckpointMixin
 from lightning_diloco.trainer.compat.callbacks import mark_step_saved
 from lightning_diloco.trainer.folders import Folders
-from lightning_diloco.trainer.stock_callbacks import of_kind
+from lightning_diloco.trainer.stock_callbacks import callbacks_of_type
 
 
 class Saves:
@@ -23,14 +23,14 @@ class Saves:
 
     @property
     def callbacks(self) -> list[CheckpointMixin]:
-        return of_kind(self._trainer, CheckpointMixin)
+        return callbacks_of_type(self._trainer, CheckpointMixin)
 
     def begin(self, steps: int, resumed_url: str | None) -> None:
         for diloco_checkpoint in self.callbacks:
             diloco_checkpoint.begin(steps)
         if not resumed_url:
             return
-        for callback in of_kind(self._trainer, ModelCheckpoint):
+        for callback in callbacks_of_type(self._trainer, ModelCheckpoint):
             mark_step_saved(callback, self._trainer.global_step)
             # A callback without restored state would assume that last.ckpt is another run's, and write last-v1.ckpt.
             if callback.save_last and resumed_url == Folder(callback.dirpath).url("last.ckpt"):
@@ -61,10 +61,10 @@ class Saves:
             for callback in reversed(callbacks):
                 callback.flush(trainer, in_background=False)
             return callbacks[0].last_model_path
-        folder = self._folders.for_last()
+        folder = self._folders.preemption_folder()
         stock_callbacks = [
             callback
-            for callback in of_kind(trainer, ModelCheckpoint)
+            for callback in callbacks_of_type(trainer, ModelCheckpoint)
             if callback.save_last and Folder(callback.dirpath).root == folder.root
         ]
         known_urls = (callback.last_model_path for callback in stock_callbacks if callback.last_model_path)

@@ -13,8 +13,8 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lightning_diloco.patches import Patch
 from lightning_diloco.trainer.compat.trainer_state import fresh_metrics, known_metrics
-from lightning_diloco.trainer.namespaces import either
-from lightning_diloco.trainer.stock_callbacks import of_kind
+from lightning_diloco.trainer.namespaces import in_both_namespaces
+from lightning_diloco.trainer.stock_callbacks import callbacks_of_type
 
 # Identifies the global weights by the step of the last sync, and by how often hooks have replaced them.
 Version = tuple[int, int]
@@ -62,9 +62,9 @@ class Scores:
 
         Only their comparison of scores is skipped. Their hooks still do the rest, such as keeping last.ckpt.
         """
-        for callback in of_kind(self._trainer, EarlyStopping, ModelCheckpoint):
+        for callback in callbacks_of_type(self._trainer, EarlyStopping, ModelCheckpoint):
             if callback.monitor is not None:
-                is_stopper = isinstance(callback, either(EarlyStopping))
+                is_stopper = isinstance(callback, in_both_namespaces(EarlyStopping))
                 patch = Patch.EARLY_STOPPING_CHECK if is_stopper else Patch.CHECKPOINT_RANKING
                 counts = partial(self._should_callback_count, callback)
                 self._patches.enter_context(patch.wrap(callback, partial(_call_if, counts)))

@@ -25,7 +25,7 @@ def numbers(*names: str) -> list[int]:
     return [getattr(signal, name) for name in names if hasattr(signal, name)]
 
 
-def of_submitit() -> list[int]:
+def submitit_signals() -> list[int]:
     """Return the signal on which submitit's handler requeues the job and exits, or [] outside a submitit job."""
     name = "SIG" + os.environ.get("SUBMITIT_PREEMPT_SIGNAL", "USR2")
     return numbers(name) if "SUBMITIT_EXECUTOR" in os.environ else []
@@ -42,7 +42,7 @@ def handling(signals: Iterable[int], note: Callable[[int], None]) -> Iterator[No
 
     def handle(number: int, frame: Any) -> None:
         note(number)
-        if callable(before[number]) and number not in of_submitit():
+        if callable(before[number]) and number not in submitit_signals():
             before[number](number, frame)
 
     for number in before:

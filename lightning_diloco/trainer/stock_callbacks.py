@@ -18,14 +18,14 @@ from lightning.pytorch.callbacks import (
 from lightning_diloco.engine.loop import Loop
 from lightning_diloco.patches import Around, Patch, do_nothing, has_own_attribute
 from lightning_diloco.trainer.compat import callbacks as private
-from lightning_diloco.trainer.namespaces import counterpart, either
+from lightning_diloco.trainer.namespaces import counterpart, in_both_namespaces
 
 _STOCK_PACKAGES = ("lightning", "pytorch_lightning", "lightning_diloco")
 _CALLBACKS_THAT_USE_WEIGHTS = (WeightAveraging, BaseFinetuning)
 
 
-def of_kind(trainer: Trainer, *kinds: type) -> list[Any]:
-    wanted: tuple[type, ...] = either(*kinds)
+def callbacks_of_type(trainer: Trainer, *kinds: type) -> list[Any]:
+    wanted: tuple[type, ...] = in_both_namespaces(*kinds)
     return [callback for callback in trainer.callbacks if isinstance(callback, wanted)]  # type: ignore[attr-defined]
 
 
@@ -34,18 +34,20 @@ def is_dry_run(trainer: Trainer) -> bool:
 
 
 def is_out_of_time(trainer: Trainer) -> bool:
-    return any(private.checks_every_step(timer) and timer.time_remaining() <= 0 for timer in of_kind(trainer, Timer))
+    return any(
+        private.checks_every_step(timer) and timer.time_remaining() <= 0 for timer in callbacks_of_type(trainer, Timer)
+    )
 
 
 def is_stock(owner: object) -> bool:
     return type(owner).__module__.partition(".")[0] in _STOCK_PACKAGES
 
 
-def acts_in(owner: object, hook: str) -> bool:
+def may_use_weights_in(owner: object, hook: str) -> bool:
     """Return whether a callback or module implements `hook` in a way that may read or write the weights."""
     definer = next((kind for kind in type(owner).__mro__ if hook in vars(kind)), Callback)
     is_inherited = definer.__module__.partition(".")[0] in _STOCK_PACKAGES and not issubclass(
-        definer, either(*_CALLBACKS_THAT_USE_WEIGHTS)
+        definer, in_both_namespaces(*_CALLBACKS_THAT_USE_WEIGHTS)
     )
     return not is_inherited or has_own_attribute(owner, hook)
 
@@ -59,8 +61,8 @@ def hook_owners(trainer: Trainer, hook: str) -> list[object]:
     return [*early, trainer.lightning_module, *late]
 
 
-def anyone_acts_in(trainer: Trainer, *hooks: str) -> bool:
-    return any(acts_in(owner, hook) for hook in hooks for owner in hook_owners(trainer, hook))
+def anyone_may_use_weights_in(trainer: Trainer, *hooks: str) -> bool:
+    return any(may_use_weights_in(owner, hook) for hook in hooks for owner in hook_owners(trainer, hook))
 
 
 class StockCallbacks:
@@ -80,13 +82,13 @@ class StockCallbacks:
         trainer = self._trainer
         # Timer and ModelCheckpoint would broadcast their clocks after every batch.
         # Instead, a sync's header carries the timer's decision, and ModelCheckpoint checks its clock once a round.
-        for timer in of_kind(trainer, Timer):
+        for timer in callbacks_of_type(trainer, Timer):
             yield Patch.TIMER_BATCH_END.wrap(timer, do_nothing)
-        for saver in of_kind(trainer, ModelCheckpoint):
+        for saver in callbacks_of_type(trainer, ModelCheckpoint):
             yield Patch.CHECKPOINT_BATCH_END.wrap(saver, partial(self._after_batch, saver))
             if not is_stock(saver):
                 yield Patch.CHECKPOINT_SAVE.surround(saver, saving)
-        for averager in of_kind(trainer, WeightAveraging):
+        for averager in callbacks_of_type(trainer, WeightAveraging):
             # The callback copied the model before the replicas were given the same weights, so refresh its copy.
             if private.average_model(averager).n_averaged == 0:
                 with self._loop.global_weights():
@@ -101,7 +103,7 @@ class StockCallbacks:
             self._deferred_saves.append(partial(hook, *arguments))
         # Lightning calls callbacks before the module. If the module has this hook too, the save waits for it,
         # because a resumed run would otherwise lack that hook's work.
-        if not acts_in(self._trainer.lightning_module, "on_train_batch_end"):
+        if not may_use_weights_in(self._trainer.lightning_module, "on_train_batch_end"):
             self.save_as_due()
 
     def save_as_due(self) -> None:
@@ -114,7 +116,7 @@ class StockCallbacks:
 
     def average_last_round(self) -> None:
         """Update the weight average once more, when training ends between two batches."""
-        for averager in of_kind(self._trainer, WeightAveraging):
+        for averager in callbacks_of_type(self._trainer, WeightAveraging):
             self._average(averager)
 
     def _average(self, averager: WeightAveraging) -> None:

@@ -49,10 +49,10 @@ from lightning_diloco.trainer.compat import loops, trainer_state
 from lightning_diloco.trainer.compat.strategy import OpenDDPStrategy, set_device_mesh
 from lightning_diloco.trainer.fit import Fit, Phase
 from lightning_diloco.trainer.folders import Folders
-from lightning_diloco.trainer.namespaces import ENTRY, namespace_of
+from lightning_diloco.trainer.namespaces import PUBLIC_MODULE, namespace_of
 from lightning_diloco.trainer.preemption import while_spawning
 from lightning_diloco.trainer.saves import Saves
-from lightning_diloco.trainer.stock_callbacks import of_kind
+from lightning_diloco.trainer.stock_callbacks import callbacks_of_type
 
 T = TypeVar("T")
 # The entries of Lightning's checkpoint that hold weights.
@@ -180,7 +180,11 @@ class StrategyMixin(OpenDDPStrategy):
 
     def __repr__(self) -> str:
         # The other namespace's Trainer prints this when it refuses the strategy.
-        others = "".join(f"; {name} takes {ENTRY[name]}.DiLoCoStrategy" for name in ENTRY if name != namespace_of(self))
+        others = "".join(
+            f"; {name} takes {PUBLIC_MODULE[name]}.DiLoCoStrategy"
+            for name in PUBLIC_MODULE
+            if name != namespace_of(self)
+        )
         return f"<{type(self).__name__} for {namespace_of(self)}{others}>"
 
     # For users
@@ -275,7 +279,7 @@ class StrategyMixin(OpenDDPStrategy):
             if trainer.state.fn == TrainerFn.FITTING:
                 self._fit = Fit(trainer, self.settings, self.exchange)
                 self._saver = None
-                stack.enter_context(loops.driving(trainer, self._fit))
+                stack.enter_context(loops.calling_fit(trainer, self._fit))
                 stack.enter_context(self._fit.running())
             stack.callback(self._until_teardown.close)  # so that patches end in order, also after an error
             try:
@@ -310,7 +314,7 @@ class StrategyMixin(OpenDDPStrategy):
         super().setup_environment()
         trainer: Any = self.module.trainer
         world = self.groups.world
-        given = of_kind(trainer, CallbackMixin)
+        given = callbacks_of_type(trainer, CallbackMixin)
         diloco_callback = given[0] if given else self._callback_class()
         others = [callback for callback in trainer.callbacks if not isinstance(callback, CallbackMixin)]
         # DiLoCo's callback goes first, so that the others' `on_train_batch_end` runs after the batch's sync.

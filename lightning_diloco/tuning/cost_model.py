@@ -47,7 +47,7 @@ class CostModel:
     # The time of a replica's part of the rule's matrix products, for one sync of the whole model.
     rule_seconds: float = 0.0
     # The payload that a replica can send, and at the same time receive.
-    bytes_a_second: float
+    bytes_per_second: float
     round_trip_seconds: float = 0.0
     through_store: bool = False
     # The length of the whole run, if it is known.
@@ -86,10 +86,10 @@ class CostModel:
         A site can download only what has been uploaded, so its upload and download times add up.
         """
         if not self.through_store:
-            return self.sent_bytes(compression) / self.bytes_a_second
+            return self.sent_bytes(compression) / self.bytes_per_second
         moved = self.sent_bytes(compression) + (2 - 1 / self.replicas) * self.payload(compression)
         slices = slice_count(self.parameters, Settings.outer_bucket_mb, self.replicas)
-        return moved / self.bytes_a_second + slices * _REQUESTS_PER_SLICE * self.round_trip_seconds
+        return moved / self.bytes_per_second + slices * _REQUESTS_PER_SLICE * self.round_trip_seconds
 
     @property
     def latency_seconds(self) -> float:
@@ -152,7 +152,7 @@ class CostModel:
         plain = settings.tuned({})
         if self.is_link_negligible(plain.compression):
             return plain
-        cautious = replace(self, bytes_a_second=_SAFE_RATE * self.bytes_a_second)
+        cautious = replace(self, bytes_per_second=_SAFE_RATE * self.bytes_per_second)
         best = plain
         share = partial(cautious.compute_share, spare_steps=_SPARE_STEPS)
         for candidate in _candidates(settings, self.longest_round):

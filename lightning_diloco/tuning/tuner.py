@@ -54,7 +54,7 @@ class MeasuringTuner:
         own = model.choose(settings, first_step=step)
         self._log(
             f"a step takes {1000 * model.step_seconds:,.0f} ms, and the link carries "
-            f"{8e-6 * model.bytes_a_second:,.1f} "
+            f"{8e-6 * model.bytes_per_second:,.1f} "
             f"Mbit/s with a round trip of {1000 * model.round_trip_seconds:,.1f} ms. The rule's matrix products take "
             f"{model.rule_seconds:,.2f} s a round."
         )
@@ -114,7 +114,7 @@ class MeasuringTuner:
         return CostModel(
             **limits._asdict(),
             replicas=replicas,
-            bytes_a_second=rate,
+            bytes_per_second=rate,
             round_trip_seconds=round_trip,
             through_store=store is not None,
             steps=steps or None,

@@ -28,9 +28,9 @@ class Buffers:
         self._data = data
         self._transient = dict(model.named_buffers()).keys() - persistent_buffers(model).keys()
         self._frozen: NamedTensors = {}
-        self.moving: set[str] = set()
+        self.changed_frozen: set[str] = set()
         self._watch = FrozenWatch({})
-        self.kept = self.read_local()
+        self.synced_values = self.read_local()
         # By name: a value that a hook wrote over the global one, and whether a sync has included it yet.
         self.overrides: dict[str, tuple[Tensor, bool]] = {}
 
@@ -38,28 +38,28 @@ class Buffers:
         """Watch these frozen parameters for changes. Their current values count as global, where none are kept yet."""
         self._frozen = dict(frozen)
         self._watch = FrozenWatch(frozen)
-        self.moving &= frozen.keys()
+        self.changed_frozen &= frozen.keys()
 
     def release(self, names: Collection[str]) -> NamedTensors:
         """Stop watching parameters that are about to be trained, and return any global values kept for them."""
         for name in names:
             self._frozen.pop(name, None)
             self._watch.forget(name)
-            self.moving.discard(name)
+            self.changed_frozen.discard(name)
             self.overrides.pop(name, None)
-        return {name: self.kept.pop(name) for name in names if name in self.kept}
+        return {name: self.synced_values.pop(name) for name in names if name in self.synced_values}
 
     def notice_changes(self) -> None:
         self._note_moving(self._watch.changed())
 
     def _note_moving(self, names: Collection[str]) -> None:
         for name in self._frozen.keys() & names:
-            self.moving.add(name)
+            self.changed_frozen.add(name)
             self._watch.forget(name)
 
     def _live(self) -> NamedTensors:
         # Look the buffers up each time, because modules often replace a buffer instead of writing into it.
-        return dict(self._model.named_buffers()) | {name: self._frozen[name] for name in sorted(self.moving)}
+        return dict(self._model.named_buffers()) | {name: self._frozen[name] for name in sorted(self.changed_frozen)}
 
     def is_frozen(self, name: str) -> bool:
         return name in self._frozen
@@ -98,7 +98,7 @@ class Buffers:
 
     @property
     def global_values(self) -> NamedTensors:
-        return self.kept | {name: value for name, (value, _) in self.overrides.items()}
+        return self.synced_values | {name: value for name, (value, _) in self.overrides.items()}
 
     def differing_from(self, known: Mapping[str, Tensor]) -> NamedTensors:
         changed = {}
@@ -115,7 +115,7 @@ class Buffers:
         """Return the local values that differ from the global ones, so constant masks and tables are never sent."""
         self.notice_changes()
         self.overrides = {name: (value, True) for name, (value, _) in self.overrides.items()}
-        return self.differing_from(self.kept)
+        return self.differing_from(self.synced_values)
 
     def written(self) -> NamedTensors:
         """Return the persistent buffers that were overwritten. Call this while the global values are swapped in."""
@@ -130,7 +130,7 @@ class Buffers:
     def override(self, overrides: Mapping[str, tuple[Tensor, bool]]) -> None:
         self.overrides |= overrides
 
-    def are_sound(self, changed: NamedTensors) -> bool:
+    def are_finite(self, changed: NamedTensors) -> bool:
         """Return False if a buffer that used to be finite no longer is."""
         suspects = [name for name, value in changed.items() if not value.isfinite().all()]
         return not any(math.isfinite(self._peak(name)) for name in suspects)
@@ -139,7 +139,7 @@ class Buffers:
         """Return the largest change to an averaged buffer, in units of one plus its largest global magnitude."""
         sizes = [0.0]
         for name, new in changed.items():
-            old = self.kept.get(name)
+            old = self.synced_values.get(name)
             peak = self._peak(name)
             if name not in self._transient and new.is_floating_point() and new.numel() and math.isfinite(peak):
                 if old is not None and old.shape == new.shape:
@@ -150,9 +150,9 @@ class Buffers:
         return max(sizes)
 
     def _peak(self, name: str) -> float:
-        if name not in self.kept:
+        if name not in self.synced_values:
             return self._watch.peaks.get(name, math.nan)
-        kept = self.kept[name]
+        kept = self.synced_values[name]
         return kept.abs().max().item() if kept.numel() and (kept.is_floating_point() or kept.is_complex()) else 0.0
 
     def sharded_over_data(self) -> set[str]:
@@ -170,11 +170,11 @@ class Buffers:
         return common | {name: value for name, value in merged.items() if name in sharded}
 
     def merge(self, changes: Sequence[NamedTensors]) -> NamedTensors:
-        weighted = [(values, 1) for values in with_unchanged(changes, self.kept)]
-        return merge(weighted, len(changes), self.kept, lambda name: name not in self._transient)
+        weighted = [(values, 1) for values in with_unchanged(changes, self.synced_values)]
+        return merge(weighted, len(changes), self.synced_values, lambda name: name not in self._transient)
 
     def adopt(self, merged: NamedTensors) -> None:
-        self.kept.update(self.known(merged))
+        self.synced_values.update(self.known(merged))
         self.overrides = {
             name: (value, is_synced) for name, (value, is_synced) in self.overrides.items() if not is_synced
         }

@@ -58,9 +58,9 @@ class GlobalWeights:
         self.fragment_of = self.schedule.assign_fragments(*self._sizes)
         self._is_optimized: Callable[[Tensor], bool] = lambda _: True
         self.is_first_replica = groups.position.replica == 0
-        self.start_over()
+        self.reset()
 
-    def start_over(
+    def reset(
         self,
         also: Collection[str] = (),
         unfreeze_groups: Mapping[str, int] | None = None,
@@ -89,7 +89,7 @@ class GlobalWeights:
     def take_over(self, previous: "GlobalWeights") -> None:
         """Continue from `previous` in this layout. The model must hold the previous `G`, with no sync in flight."""
         self._is_optimized = previous._is_optimized
-        self.start_over(
+        self.reset(
             previous.tracked,
             previous.unfreeze_groups,
             self.schedule.assign_fragments(*previous._sizes),
@@ -110,7 +110,7 @@ class GlobalWeights:
         """
         self._is_optimized = is_optimized
         if any(item.parameter.requires_grad != self._is_trainable(item) for item in self.parameters):
-            self.start_over()
+            self.reset()
 
     def _is_trainable(self, item: LocalParameter) -> bool:
         return item.parameter.requires_grad and self._is_optimized(item.parameter)

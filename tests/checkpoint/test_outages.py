@@ -24,7 +24,7 @@ from tests.rigs.proxy import CUT, DROP
 from tests.rigs.tools import wait_until
 from tests.training import assert_identical
 
-PATIENT = RetryPolicy(outlasts_outages=True)
+PATIENT = RetryPolicy(retries_until_timeout=True)
 
 
 def shorten_waits(monkeypatch):
@@ -144,7 +144,7 @@ def test_loading_and_the_command_say_what_they_wait_for_and_hear_ctrl_c(bucket, 
 def test_an_outage_ends_at_the_timeout_with_its_cause(bucket, proxy, hurried):
     proxy.fail(503)
     with pytest.raises(TimeoutError, match=r"`timeout` \(2 s\).*SlowDown"):
-        Folder(bucket.url, policy=RetryPolicy(2, outlasts_outages=True)).write("file", b"")
+        Folder(bucket.url, policy=RetryPolicy(2, retries_until_timeout=True)).write("file", b"")
 
 
 def test_a_download_goes_on_from_the_range_that_was_cut(bucket, proxy, hurried, monkeypatch):

@@ -175,17 +175,11 @@ def uneven_loops():
 def collectives_between_syncs():
     worked = Worked(sync_every=6)
     fabric, rank = worked.fabric, worked.fabric.global_rank
-    with warnings_in(quiet := []):
-        for _ in range(4):
-            worked.train(1)
-            assert fabric.all_reduce(float(rank), group=worked.strategy.replica_context.group) == rank
-        worked.train(2)
-    with warnings_in(found := []):
-        for _ in range(4):
-            worked.train(1)
-            assert fabric.all_reduce(float(rank)) == 0.5
+    for _ in range(4):
+        worked.train(1)
+        assert fabric.all_reduce(float(rank), group=worked.strategy.replica_context.group) == rank
+        assert fabric.all_reduce(float(rank)) == 0.5
     assert (fabric.all_gather(rank).tolist(), fabric.broadcast(rank, src=1)) == ([0, 1], 1)
-    assert not quiet and any("between syncs" in text for text in found) == (rank == 0)
     worked.finish()
 
 

@@ -17,7 +17,7 @@ from tests.checkpoint.runs import ROUNDS, saves_in, train
 from tests.ranks import run
 from tests.training import Regressor, make_trainer
 
-SAMPLE = Path(__file__).parent / "samples/version-1"
+SAMPLE = Path(__file__).parent.parent / "checkpoint/samples/version-1"
 REFUSED = [
     "s3:/bucket/run",
     Path("s3://bucket/run"),

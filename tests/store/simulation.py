@@ -236,8 +236,8 @@ class Job(Clock):
             if run is None:
                 origin = follower.snapshots.upload(RunPosition(first_manifest(self.replica, plan, 0, "0"), plan))
                 run = admission.begin(RunRecord({}, origin, {}, Profile()))
-            follower.join(run, admission.settle_plan(run))
-            follower.serve(answer := partial(self._answer, site, follower), lambda: None)
+            follower.join(run, admission.agree_on_plan(run))
+            follower.set_callbacks(answer := partial(self._answer, site, follower), lambda: None)
             while (sync := follower.head.manifest.next_sync) < syncs and not follower.head.manifest.final:
                 steps, index = self._train(site, answer), follower.head.next_index
                 marker = Marker(
@@ -267,7 +267,7 @@ class Job(Clock):
             site.lease.check()
             site.announce()
             answer()
-            if seen := site.look(head.next_index):
+            if seen := site.peek(head.next_index):
                 closing = ClosingSync(sync, seen, closing.since if closing else self.now(), site.is_attending)
                 if should_send(closing, self.now(), sync * STEPS_PER_SYNC + steps, self.pace, site.options.grace):
                     return steps
@@ -326,10 +326,10 @@ class Job(Clock):
     def url(self, name=""):
         return f"sim://run/{name}"
 
-    def under(self, policy):
+    def with_policy(self, policy):
         return Retrying(self, policy)
 
-    def read_at_once(self, name):
+    def read_small(self, name):
         if name.endswith("slice") and name.startswith("snapshots"):
             self.downloads += name.split("-")[1] != str(self.replica)  # not reading its own upload back
             self._pass(self.snapshot_download)

@@ -195,8 +195,8 @@ def test_an_ordinary_checkpoint_at_only_some_sites_is_refused_after_tuning_too(t
 
 
 def download_slowly(trainer):
-    read = Folder.read_at_once
-    Folder.read_at_once = lambda folder, name: (
+    read = Folder.read_small
+    Folder.read_small = lambda folder, name: (
         time.sleep(0.5 * name.endswith(("slice", "merged"))),
         read(folder, name),
     )[1]

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from lightning_diloco import DiLoCoCheckpoint, Pipeline, StoreExchange, ZeRO1
+from lightning_diloco.comm.parts import Shard
 from lightning_diloco.storage.folder import Folder
 from lightning_diloco.store.reading import describe_run, read_global_weights
-from lightning_diloco.store.tensors.routing import Extent
 from tests.checkpoint.runs import At, send_own_group
 from tests.ranks import Job, succeeded
 from tests.replica.models import FAST, Tiny, assemble, check, parts_of, trainer_for
@@ -141,6 +141,6 @@ def test_a_range_of_a_shard_is_found_in_the_whole_parameter():
         shape = [dice.randint(1, size - start) for size, start in zip(whole, offset, strict=True)]
         region = tuple(slice(start, start + size) for start, size in zip(offset, shape, strict=True))
         numbered = torch.arange(math.prod(whole))
-        shard, extent = numbered.view(whole)[region].flatten(), Extent("", tuple(offset), tuple(shape), 0, 0)
+        shard, extent = numbered.view(whole)[region].flatten(), Shard(tuple(offset), tuple(shape))
         assert torch.equal(numbered[extent.positions(0, len(shard), whole, 0)], shard)
         assert all(extent.count_before(at, whole) == (shard < at).sum() for at in range(len(numbered) + 1))

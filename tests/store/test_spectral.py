@@ -86,7 +86,7 @@ def test_sites_that_set_the_isotropic_constants_take_the_runs_brake_off(tmp_path
     unbraked = {"sync_every": 3, "merge": "isotropic", "outer_lr": 2.0}
     assert_all_fail(start(tmp_path, 0, strategy=unbraked, max_steps=3).wait(), "brake is True in the run")
     both(tmp_path, strategy=unbraked, max_steps=6)
-    assert "brake" not in describe_run(tmp_path)["settings"]
+    assert describe_run(tmp_path)["settings"]["brake"] is False
 
 
 def pseudo_gradients():

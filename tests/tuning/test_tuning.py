@@ -265,7 +265,11 @@ def test_a_site_that_tunes_follows_the_run_and_not_an_earlier_choice(tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [('{"version": 2}', "format version 2, not 1"), ('{"version": 1, "opt', "is damaged"), ("[]", "is damaged")],
+    [
+        ('{"version": 2}', "format version 2, and this release reads up to 1"),
+        ('{"version": 1, "opt', "is damaged"),
+        ("[]", "is damaged"),
+    ],
 )
 def test_a_choice_that_cannot_be_read_is_refused(tmp_path, content, message):
     (tmp_path / "tuning.json").write_text(content)

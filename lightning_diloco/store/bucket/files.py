@@ -29,8 +29,8 @@ class Store(Protocol):
 
     def url(self, name: str = "") -> str: ...
 
-    def under(self, policy: RetryPolicy) -> "Store": ...
-    def read_at_once(self, name: str) -> bytes: ...
+    def with_policy(self, policy: RetryPolicy) -> "Store": ...
+    def read_small(self, name: str) -> bytes: ...
     def write(self, name: str, *chunks: Chunk) -> None: ...
     def create(self, name: str, *chunks: Chunk) -> bool: ...
     def entries(self, name: str = "") -> Mapping[str, Mapping[str, Any]]: ...
@@ -98,20 +98,22 @@ class Activity:
 class RunFiles:
     """Reads and writes the records and slices of one run.
 
-    With `outlasts_failures`, a failed request is retried until the clock stops.
+    With `retries_forever`, a failed request is retried until the clock stops.
     Requests made directly on `store` give up after a few tries.
     """
 
     def __init__(
-        self, store: Store, clock: Clock, outlasts_failures: bool = True, activity: Activity | None = None
+        self, store: Store, clock: Clock, retries_forever: bool = True, activity: Activity | None = None
     ) -> None:
         self.store = store
         self.clock = clock
         self.activity = activity or Activity(clock)
-        self._store = store.under(RetryPolicy(math.inf, on_failure=self._note_failure)) if outlasts_failures else store
+        self._store = (
+            store.with_policy(RetryPolicy(math.inf, on_failure=self._note_failure)) if retries_forever else store
+        )
         self._prefix = ""
 
-    def carried_over(self) -> None:
+    def use_migrated_folder(self) -> None:
         """Use the subfolder of a migrated run from now on, which leaves the files of version 1 untouched."""
         self._prefix = _MIGRATED_PREFIX
 
@@ -120,7 +122,7 @@ class RunFiles:
 
     def read(self, name: str) -> bytes | None:
         try:
-            return self._request(self._store.read_at_once, self.path(name))
+            return self._request(self._store.read_small, self.path(name))
         except FileNotFoundError:
             self.activity.note_trouble("")
             return None
@@ -171,7 +173,7 @@ class RunFiles:
         data = self.read(name)
         return None if data is None else kind.parse(data, name)
 
-    def sound_records(self, kind: type[R], folder: str) -> list[R]:
+    def intact_records(self, kind: type[R], folder: str) -> list[R]:
         """Read the records in a folder, and skip any that are damaged."""
 
         def read(match: re.Match[str]) -> R | None:
@@ -188,7 +190,7 @@ class RunFiles:
     def run(self) -> RunRecord | None:
         run = self.record(RunRecord, records.RUN)
         if run is not None and run.is_carried_over:
-            self.carried_over()
+            self.use_migrated_folder()
         return run
 
     def manifest(self, index: int) -> SyncManifest | None:
@@ -224,7 +226,7 @@ class RunFiles:
         """List the snapshots that clean-up has kept and whose records are intact, newest first."""
         while True:
             floor = self.floor()
-            found = [run.origin, *self.sound_records(Snapshot, "snapshots")]
+            found = [run.origin, *self.intact_records(Snapshot, "snapshots")]
             if kept := [snapshot for snapshot in reversed(found) if snapshot.index >= floor]:
                 return kept
             if self.floor() == floor:
@@ -273,7 +275,7 @@ def probe(store: Store, token: str) -> None:
     name = f"probe-{token}"
     try:
         enforced = store.create(name, b"first") and not store.create(name, b"second")
-        enforced = enforced and store.read_at_once(name) == b"first"
+        enforced = enforced and store.read_small(name) == b"first"
         store.remove(name)
     except OSError as error:
         raise type(error)(

@@ -8,7 +8,7 @@ import weakref
 from lightning_diloco.storage.folder import Chunk
 
 
-def mapped(size: int) -> memoryview:
+def mmap_zeros(size: int) -> memoryview:
     """Allocate `size` zero bytes with mmap, so that the memory returns to the system when it is dropped.
 
     With ordinary allocations, each thread's heap would keep the memory of the slices that it has handled.
@@ -20,7 +20,7 @@ def joined(*chunks: Chunk) -> memoryview:
     """Concatenate the chunks in mapped memory. A single chunk that is already mapped is not copied."""
     if len(chunks) == 1 and isinstance(memoryview(chunks[0]).obj, mmap.mmap):
         return memoryview(chunks[0])
-    buffer = mapped(sum(map(len, chunks)))
+    buffer = mmap_zeros(sum(map(len, chunks)))
     position = 0
     for chunk in chunks:
         buffer[position : position + len(chunk)] = chunk
@@ -72,7 +72,7 @@ class DiskSpool(Spool):
         self.check()
         with self._lock, open(self._file.fileno(), "rb", closefd=False) as file:
             file.seek(self._starts[number])
-            data = mapped(self.sizes[number])
+            data = mmap_zeros(self.sizes[number])
             file.readinto(data)
         return data
 

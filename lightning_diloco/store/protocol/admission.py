@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from lightning_diloco.replica.agreement import differences
-from lightning_diloco.storage.clock import pauses
+from lightning_diloco.storage.clock import poll_intervals
 from lightning_diloco.store.bucket import records
 from lightning_diloco.store.bucket.records import EMPTY, Marker, RunPlan, RunPosition, RunRecord, SyncManifest
 from lightning_diloco.store.protocol.lease import heartbeats, living_sites, newest_heartbeat
@@ -56,7 +56,7 @@ class Admission:
         # Check before taking the lease, so that a refused job doesn't displace a job that was only silent.
         if run := self._files.run():
             self._check(run)
-            self.require_fit(self._files.newest_head(run))
+            self.check_can_join(self._files.newest_head(run))
         self._site.lease.note(settings=self._checksum)
         self._site.lease.acquire()
         return run or self._await_run()
@@ -70,10 +70,10 @@ class Admission:
             self._files.remove_folder(run.origin.folder)
         return self._files.run() or run
 
-    def settle_plan(self, run: RunRecord) -> RunPlan:
+    def agree_on_plan(self, run: RunRecord) -> RunPlan:
         """Return the run's plan, after changing it to this job's settings if they differ and no live site objects."""
         self._check(run)
-        while self.require_fit(head := self._files.newest_head(run)):
+        while self.check_can_join(head := self._files.newest_head(run)):
             self._site.lease.check()
             change = self._change(head)
             if self._files.create(records.manifest_name(change.index), change.dump()):
@@ -87,7 +87,7 @@ class Admission:
         grace = self._site.options.grace * bool(self._site.replica)
         last_beat = None
         deadline = self._clock.now() + grace
-        waits = pauses(longest=min(self._site.options.grace / 2, 5))
+        waits = poll_intervals(longest=min(self._site.options.grace / 2, 5))
         while True:
             has_syncs = self._files.names("syncs", r"\d+")
             if run := self._files.run():
@@ -104,7 +104,7 @@ class Admission:
             self._files.activity.will_wait("replica 0 to begin the run", deadline - self._clock.now())
             self._clock.sleep(next(waits))
 
-    def require_fit(self, head: RunPosition, is_alone: bool = False) -> bool:
+    def check_can_join(self, head: RunPosition, is_alone: bool = False) -> bool:
         """Raise unless this job can join the run. Return whether the run's settings must be changed first."""
         last = head.manifest
         schedule = head.plan.schedule

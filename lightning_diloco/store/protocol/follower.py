@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from lightning_diloco.storage.clock import pauses
+from lightning_diloco.storage.clock import poll_intervals
 from lightning_diloco.storage.records import DamagedError
 from lightning_diloco.store.bucket import records
 from lightning_diloco.store.bucket.records import (
@@ -73,7 +73,7 @@ class Follower:
         self._restore()
         self.has_joined = True
 
-    def serve(self, answer_others: Callable[[], None], after_missed: Callable[[], None]) -> None:
+    def set_callbacks(self, answer_others: Callable[[], None], after_missed: Callable[[], None]) -> None:
         """Set two callbacks.
 
         `answer_others` is called while the site waits for a decision.
@@ -217,7 +217,7 @@ class Follower:
                 f"Other sites have changed the settings of the run at {self._files.store.url()} while this one was "
                 f"silent: {report}. Start this site again with their settings."
             )
-        self._site.reach(head)
+        self._site.advance_to(head)
         self._started = {index: started for index, started in self._started.items() if index >= head.next_index}
 
     def _snapshot_if_due(self, before: RunPosition) -> None:
@@ -348,7 +348,7 @@ class StateRequests:
         name = f"replicas/{helpers[self._asked % len(helpers)]:d}/{site.replica:d}.need"
         self._files.write(name, request.dump())
         deadline = self._clock.now() + site.options.grace
-        waits = pauses(site.lease.period)
+        waits = poll_intervals(site.lease.period)
         while not has_come() and self._clock.now() < deadline:
             site.lease.check()
             self._clock.sleep(next(waits))

@@ -111,5 +111,5 @@ class Pacer:
         last = self._closing if self._closing and self._closing.sync == sync else None
         if last and isinstance(last.seen, SyncManifest):
             return
-        if seen := self._site.look(head.next_index):
+        if seen := self._site.peek(head.next_index):
             self._closing = ClosingSync(sync, seen, last.since if last else self._clock.now(), self._site.is_attending)

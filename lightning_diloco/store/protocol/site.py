@@ -11,7 +11,7 @@ from functools import partial
 
 from lightning_diloco.algorithm.guard import Movement, OutlierGuard
 from lightning_diloco.engine.members import choose_members
-from lightning_diloco.storage.clock import pauses
+from lightning_diloco.storage.clock import poll_intervals
 from lightning_diloco.storage.records import DamagedError
 from lightning_diloco.store.bucket import records
 from lightning_diloco.store.bucket.files import COMING, LEFT, READY, RunFiles, SyncListing
@@ -63,7 +63,7 @@ class Site:
         self._announced = -1
         self._misses = 0
 
-    def reach(self, head: RunPosition) -> None:
+    def advance_to(self, head: RunPosition) -> None:
         """Advance `head`, and complete the futures of the decisions that it has passed."""
         with self._lock:
             if self._joined_at is None:
@@ -117,7 +117,7 @@ class Site:
             self.files.require_kept(index)
         if manifest is None:
             raise DamagedError(f"{records.manifest_name(index)} is missing")
-        self.reach(last.after(manifest))
+        self.advance_to(last.after(manifest))
         if self.is_attending:
             self._misses = 0
         elif self._announced >= index:
@@ -170,7 +170,7 @@ class Site:
                 for index in range(since, self.head.next_index + 2):
                     self.files.store.write(self.files.path(self._post(index, LEFT)), b"")
 
-    def look(self, index: int) -> Marker | SyncManifest | None:
+    def peek(self, index: int) -> Marker | SyncManifest | None:
         """Return the sync's manifest, or else the marker of another replica that is ready, or else None."""
         posts = self.files.posts(index)
         with suppress(DamagedError):
@@ -264,4 +264,4 @@ class Site:
         return records.post_name(index, self.replica, self.lease.incarnation, kind)
 
     def _pauses(self) -> Iterator[float]:
-        return pauses(longest=min(self._grace / 2, 5))
+        return poll_intervals(longest=min(self._grace / 2, 5))

@@ -7,7 +7,7 @@ from itertools import count, islice
 from typing import NamedTuple, TypeVar
 
 from lightning_diloco.comm.buckets import MB
-from lightning_diloco.storage.clock import REQUESTS_AT_ONCE, pauses
+from lightning_diloco.storage.clock import REQUESTS_AT_ONCE, poll_intervals
 from lightning_diloco.storage.folder import Chunk
 from lightning_diloco.storage.records import DamagedError
 from lightning_diloco.store.bucket import records
@@ -77,7 +77,7 @@ class SliceTransfers:
 
         This polls the store, so that no background thread needs a collective.
         """
-        waits = pauses(longest=1)
+        waits = poll_intervals(longest=1)
         while len(self._files.names(folder, r"\d+\.slice")) < slices:
             if is_needless():
                 return False
@@ -94,7 +94,7 @@ class SliceTransfers:
         list(self._map(lambda number: len(self._files.read_slice(records.slice_name(folder, number))), numbers))
 
     def await_manifest(self, index: int) -> SyncManifest:
-        waits = pauses(longest=min(self._grace / 8, 1))
+        waits = poll_intervals(longest=min(self._grace / 8, 1))
         for polls in count(1):
             if manifest := self._files.record(SyncManifest, records.manifest_name(index)):
                 break
@@ -116,7 +116,7 @@ class SliceTransfers:
         if is_fresh:
             self._merge(manifest, [task for task in tasks if self._is_own(manifest, task)], spool, {})
         waited = 0.0
-        waits = pauses(longest=min(self._grace / 8, 1))
+        waits = poll_intervals(longest=min(self._grace / 8, 1))
         deadline = self._clock.now() + self._grace
         while missing := [task for task in tasks if task.number not in spool.sizes]:
             posts = self._files.posts(manifest.index)

@@ -51,12 +51,12 @@ class FrozenBase:
         """Return the names of the frozen parameters whose values at this site differ from the run's."""
         return {name for name, digest in self.digests(run.frozen.keys() & names).items() if digest != run.frozen[name]}
 
-    def give_if_small(self, run: RunRecord) -> None:
+    def upload_if_small(self, run: RunRecord) -> None:
         size = sum(self._model.size(name) * self._model.dtypes[name].to_real().itemsize for name in run.frozen)
         if size <= SMALL_BYTES:
-            self._ranks.wait(self.give(run, run.frozen.keys()))
+            self._ranks.wait(self.upload(run, run.frozen.keys()))
 
-    def give(self, run: RunRecord, names: Collection[str]) -> "Future[None] | None":
+    def upload(self, run: RunRecord, names: Collection[str]) -> "Future[None] | None":
         """Start to upload the named parameters that still have the run's values here and are not uploaded yet.
 
         Return the upload's future, or None if there is nothing to upload.
@@ -87,7 +87,7 @@ class FrozenBase:
 
     def stored(self) -> list[FrozenSet]:
         """List the sets of frozen parameters in the store. Not collective."""
-        return self._site.files.sound_records(FrozenSet, "frozen")
+        return self._site.files.intact_records(FrozenSet, "frozen")
 
     def take(self, names: Collection[str], stored: Sequence[FrozenSet]) -> set[str]:
         """Download the named parameters that are stored, and return their names.

@@ -112,7 +112,7 @@ class LocalState:
             _sent_error(state.pieces[position])[where].copy_(error)
 
         for batch, own in state.router.batches(slices):
-            values = own and payloads.room_for(own, codec, state.device)
+            values = own and payloads.zeros_for(own, codec, state.device)
             error = None
             state.router.gather(batch, read, values)
             if own is not None and values is not None:
@@ -127,7 +127,9 @@ class LocalState:
         """Return the unsplit buffers with which a new run would begin. Only the first rank gets them."""
         buffers = self._weights.buffers
         persistent = persistent_buffers(self._weights.model)
-        return self.whole_buffers({n: v for n, v in buffers.kept.items() if n in persistent or buffers.is_frozen(n)})
+        return self.whole_buffers(
+            {n: v for n, v in buffers.synced_values.items() if n in persistent or buffers.is_frozen(n)}
+        )
 
     def whole_buffers(self, own: NamedTensors) -> NamedTensors:
         """Assemble unsplit buffers from each rank's `own` values. The result is empty on all ranks but the first.
@@ -164,7 +166,7 @@ class LocalState:
         for name, tensor in self._live().items():
             if (value := whole.get(self._run_name.get(name, name))) is not None:
                 value = value[Shard.of(tensor).slices].clone() if is_dtensor(tensor) else value
-                if name not in buffers.kept or not same_bits(buffers.kept[name], value):
+                if name not in buffers.synced_values or not same_bits(buffers.synced_values[name], value):
                     found[name] = value
         return found
 

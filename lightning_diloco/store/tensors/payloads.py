@@ -23,7 +23,7 @@ from lightning_diloco.comm.tensors import as_bytes
 from lightning_diloco.storage.folder import Chunk
 from lightning_diloco.store.bucket.records import Marker, RunPosition
 from lightning_diloco.store.bucket.slices import RunModel, Slice, union
-from lightning_diloco.store.bucket.spool import joined, mapped
+from lightning_diloco.store.bucket.spool import joined, mmap_zeros
 from lightning_diloco.store.protocol.transfers import MergeTask
 from lightning_diloco.weights import buffers
 from lightning_diloco.weights.assignment import BlockKey
@@ -94,11 +94,11 @@ def unpack_values(data: Chunk, dtype: torch.dtype = torch.uint8) -> Tensor:
     return unpack_wires(data)[0][0].view(dtype)
 
 
-def room_for(slice_: Slice, codec: Codec, device: torch.device | str = "cpu") -> Tensor:
+def zeros_for(slice_: Slice, codec: Codec, device: torch.device | str = "cpu") -> Tensor:
     """Allocate zeros for a slice's values, padded to whole blocks of the codec."""
     size = slice_.size + -slice_.size % codec.multiple
     if torch.device(device).type == "cpu":
-        return torch.frombuffer(mapped(size * slice_.dtype.itemsize), dtype=slice_.dtype)
+        return torch.frombuffer(mmap_zeros(size * slice_.dtype.itemsize), dtype=slice_.dtype)
     return torch.zeros(size, dtype=slice_.dtype, device=device)
 
 
@@ -115,7 +115,7 @@ def decode(wire: Tensor, slice_: Slice, codec: Codec) -> Tensor:
     """Decode a wire into a slice's values. The result may share the wire's memory."""
     if codec.is_lossless:
         return wire.view(slice_.dtype)
-    values = room_for(slice_, codec, wire.device)
+    values = zeros_for(slice_, codec, wire.device)
     codec.decode(wire[None], values[None])
     return values
 
@@ -161,7 +161,7 @@ def moved_in(head: RunPosition) -> str:
 class SyncMerge:
     """Builds the merge tasks of the sync that led to `head`.
 
-    `kept` and `brakes` are the global buffers and the brakes before that sync.
+    `synced_values` and `brakes` are the global buffers and the brakes before that sync.
     """
 
     def __init__(
@@ -205,7 +205,7 @@ class SyncMerge:
         is_matrix = self._ending is Ending.NONE and bool(self._model.row_blocks(target.spans[0].name, self._rule))
         passes_on = len(sources) <= _MAX_PASSED_ON and all(source == target for _, source in sources)
         passes_on &= not (codec.is_lossless or is_matrix)
-        mean = room_for(target, codec)
+        mean = zeros_for(target, codec)
         square = 0.0
         wires = []
         shares = []

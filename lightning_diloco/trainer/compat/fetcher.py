@@ -9,7 +9,7 @@ from lightning.pytorch.loops.fetchers import _PrefetchDataFetcher
 from typing_extensions import override
 
 from lightning_diloco.patches import Patch, do_nothing
-from lightning_diloco.trainer.namespaces import either
+from lightning_diloco.trainer.namespaces import in_both_namespaces
 
 # The attributes in which samplers keep the samplers that they wrap. The last is that of DistributedSamplerWrapper.
 SAMPLER_LINKS = ("sampler", "batch_sampler", "_sampler")
@@ -74,7 +74,7 @@ def drawing_order_once(loader: Any) -> AbstractContextManager[None]:
     Inside the returned context the order stays the same, however often the loader is opened.
     """
     sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
-    if not isinstance(sampler, either(DistributedSamplerWrapper)):
+    if not isinstance(sampler, in_both_namespaces(DistributedSamplerWrapper)):
         return nullcontext()
     sampler.dataset.reset()  # type: ignore[attr-defined]
     return Patch.SAMPLER_RESET.replace(sampler.dataset, do_nothing)

@@ -11,7 +11,7 @@ from typing_extensions import override
 from lightning_diloco.patches import overriding, replaced
 from lightning_diloco.trainer.compat.fetcher import LazyFetcher
 from lightning_diloco.trainer.fit import Fit
-from lightning_diloco.trainer.namespaces import either
+from lightning_diloco.trainer.namespaces import in_both_namespaces
 
 # The classes below are mixins, and have these bases only for type checking.
 # At run time, `overriding` combines each with the class of the Trainer's own loop, from either namespace.
@@ -23,7 +23,7 @@ else:
 
 
 @contextmanager
-def driving(trainer: Trainer, fit: Fit) -> Iterator[None]:
+def calling_fit(trainer: Trainer, fit: Fit) -> Iterator[None]:
     """Make the Trainer's loops call the given `Fit` inside this context."""
     with ExitStack() as stack:
         stack.enter_context(overriding(trainer, "fit_loop", FitLoop, fit=fit))
@@ -79,7 +79,7 @@ class FitLoop(_FitLoop):
 
         A step that takes a `dataloader_iter` has another kind of fetcher, which can't be tracked and is kept.
         """
-        is_trackable = isinstance(fetcher, either(_PrefetchDataFetcher))
+        is_trackable = isinstance(fetcher, in_both_namespaces(_PrefetchDataFetcher))
         vars(self)["_data_fetcher"] = LazyFetcher(self.fit.data.track) if is_trackable else fetcher
 
 

@@ -12,7 +12,7 @@ from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from typing_extensions import override
 
 from lightning_diloco.patches import Patch, overriding, replaced, with_overrides
-from lightning_diloco.trainer.namespaces import AnyDDPStrategy, either
+from lightning_diloco.trainer.namespaces import AnyDDPStrategy, in_both_namespaces
 
 if TYPE_CHECKING:
     from lightning.pytorch.strategies.launchers.launcher import _Launcher
@@ -51,7 +51,7 @@ class OpenDDPStrategy(AnyDDPStrategy):
 
     @property
     def spawns(self) -> bool:
-        return isinstance(self._launcher, either(_MultiProcessingLauncher))
+        return isinstance(self._launcher, in_both_namespaces(_MultiProcessingLauncher))
 
     @property
     def ddp_options(self) -> dict[str, Any]:

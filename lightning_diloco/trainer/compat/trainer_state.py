@@ -54,7 +54,7 @@ def set_batches_this_epoch(trainer: Trainer, count: int) -> None:
     progress.is_last_batch = count >= trainer.num_training_batches
 
 
-def settle_counters(trainer: Trainer, owes_epoch_end: bool) -> bool:
+def repair_restored_counters(trainer: Trainer, owes_epoch_end: bool) -> bool:
     """Set the restored counters to those of an uninterrupted run, and return whether an epoch is under way.
 
     Lightning's own restart logic skips validations, epoch ends or plateau schedulers, depending on which hook saved.

@@ -10,13 +10,13 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, WeightAveraging
 
 from lightning_diloco.patches import Patch
-from lightning_diloco.trainer.namespaces import either
-from lightning_diloco.trainer.stock_callbacks import acts_in, hook_owners
+from lightning_diloco.trainer.namespaces import in_both_namespaces
+from lightning_diloco.trainer.stock_callbacks import hook_owners, may_use_weights_in
 
-_TURNS = (Patch.EPOCH_START_TURN, Patch.BATCH_END_TURN, Patch.VALIDATION_END_TURN, Patch.EPOCH_END_TURN)
+_TURNS = (Patch.EPOCH_START_PROGRESS, Patch.BATCH_END_PROGRESS, Patch.VALIDATION_END_PROGRESS, Patch.EPOCH_END_PROGRESS)
 
 
-class HookTurns:
+class HookProgress:
     """Tracks which owners of the running hook are still to be called.
 
     A hook's owners are the callbacks and the module. Only owners that can change the course of training are tracked.
@@ -90,9 +90,9 @@ def _name(owner: object) -> str:
 
 def _affects_training(owner: object, hook: str) -> bool:
     """Return whether leaving out this owner's hook could change the course of training."""
-    if isinstance(owner, either(EarlyStopping)) and hook in ("on_validation_end", "on_train_epoch_end"):
+    if isinstance(owner, in_both_namespaces(EarlyStopping)) and hook in ("on_validation_end", "on_train_epoch_end"):
         return True
     # Weight averaging catches up later on the updates that it has missed.
-    if isinstance(owner, either(WeightAveraging)) and hook == "on_train_batch_end":
+    if isinstance(owner, in_both_namespaces(WeightAveraging)) and hook == "on_train_batch_end":
         return False
-    return acts_in(owner, hook)
+    return may_use_weights_in(owner, hook)

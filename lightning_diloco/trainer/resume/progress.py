@@ -13,7 +13,7 @@ from lightning_diloco.names import listed
 from lightning_diloco.replica.replica import Replica
 from lightning_diloco.trainer.compat import trainer_state
 from lightning_diloco.trainer.resume.data import DataPosition
-from lightning_diloco.trainer.resume.hooks import HookTurns
+from lightning_diloco.trainer.resume.hooks import HookProgress
 
 # Larger buffers are masks, tables or quantized weights, and copying them at every step would cost too much.
 _LARGEST_COPIED_BUFFER = 2**20
@@ -58,11 +58,11 @@ def _gradients(replica: Replica) -> dict[str, Tensor]:
 
 
 class ProgressLog:
-    def __init__(self, trainer: Trainer, replica: Replica, data: DataPosition, turns: HookTurns) -> None:
+    def __init__(self, trainer: Trainer, replica: Replica, data: DataPosition, hook_progress: HookProgress) -> None:
         self._trainer = trainer
         self._replica = replica
         self._data = data
-        self._turns = turns
+        self._turns = hook_progress
         self._is_automatic = trainer.lightning_module.automatic_optimization
         self._requires_grad_at_setup = {item.name: item.parameter.requires_grad for item in replica.parameters}
         self._start: StepStart | None = None
@@ -95,10 +95,10 @@ class ProgressLog:
     def record(self, counters: RoundCounters, is_after_batch: bool, random: dict[str, Any] | None) -> dict[str, Any]:
         trainer = self._trainer
         replica = self._replica
-        turns = self._turns
+        hook_progress = self._turns
         # Under manual optimization any optimizer may be in the middle of an accumulation.
         is_accumulating = not self._is_automatic or trainer_state.is_accumulating(trainer)
-        waiting = turns.waiting()
+        waiting = hook_progress.waiting()
         if trainer.validating:
             phase = self._validation_phase(waiting)
         elif is_after_batch or trainer_state.batch_is_ending(trainer):
@@ -119,11 +119,11 @@ class ProgressLog:
                 for item in replica.parameters
                 if item.parameter.requires_grad != self._requires_grad_at_setup.get(item.name)
             },
-            "waiting": (turns.hook, waiting),
+            "waiting": (hook_progress.hook, waiting),
         }
         if self.is_in_batch:
             return progress | self._within_batch()
-        if waiting and turns.hook == "on_train_batch_end":
+        if waiting and hook_progress.hook == "on_train_batch_end":
             progress["losses"] = [
                 f"the last batch's `on_train_batch_end` of {listed(waiting)}, which followed the save"
             ]
@@ -146,12 +146,12 @@ class ProgressLog:
         if self._has_moved_weights:
             loss = "the rest of the batch in which it was saved, where an optimizer had already stepped"
             return {"phase": "done", "batches": trainer_state.batches_drawn(self._trainer), "losses": [loss]}
-        losses: list[str] = []
-        progress = self._start.progress | {"phase": "done", "buffers": self._start.buffers, "losses": losses}
+        not_restored: list[str] = []
+        progress = self._start.progress | {"phase": "done", "buffers": self._start.buffers, "losses": not_restored}
         if not (self._is_automatic or self._has_run_backward):
             del progress["gradients"]  # save the current gradients, which this batch has not changed yet
         if self._mixed_gradients:
-            losses.append("the gradients of an unfinished accumulation")
+            not_restored.append("the gradients of an unfinished accumulation")
         if large := self._start.changed_large_buffers(self._replica):
-            losses.append(f"the values of {listed(large)} from before the step in which it was saved")
+            not_restored.append(f"the values of {listed(large)} from before the step in which it was saved")
         return progress

@@ -11,7 +11,7 @@ from lightning_diloco.names import NameMatcher
 from lightning_diloco.replica.replica import Replica
 from lightning_diloco.trainer.compat import trainer_state
 from lightning_diloco.trainer.resume.data import DataPosition, is_stateful, warn_of_repeats
-from lightning_diloco.trainer.stock_callbacks import of_kind
+from lightning_diloco.trainer.stock_callbacks import callbacks_of_type
 from lightning_diloco.weights.buffers import Buffers
 
 
@@ -33,7 +33,7 @@ class Resumption:
         progress = self.source.progress
         trainer_state.known_metrics(self._trainer).update(progress.get("metrics", {}))
         owes_epoch_end = self._hook == "on_train_epoch_end" and bool(self._waiting) and self._trainer.is_last_batch
-        self._continues_epoch = trainer_state.settle_counters(self._trainer, owes_epoch_end)
+        self._continues_epoch = trainer_state.repair_restored_counters(self._trainer, owes_epoch_end)
         self.has_restored_loops = True
         if "batches" in progress:
             trainer_state.set_batches(self._trainer, *progress["batches"])
@@ -51,10 +51,10 @@ class Resumption:
         source = self.source
         if self._continues_epoch:
             # Lightning skips `on_train_epoch_start` in an epoch that is under way, but these two callbacks need it.
-            for callback in of_kind(trainer, ProgressBar, GradientAccumulationScheduler):
+            for callback in callbacks_of_type(trainer, ProgressBar, GradientAccumulationScheduler):
                 callback.on_train_epoch_start(trainer, trainer.lightning_module)
         data.continue_from(self._data_position())
-        source.warn_of_losses(self._replica.groups.world)
+        source.warn_of_not_restored(self._replica.groups.world)
         stored = NameMatcher(dict(self._replica.model.named_buffers())).rename_keys(source.progress.get("buffers", {}))
         buffers.write_local(stored)
         source.load_gradients(self._replica)
