@@ -114,7 +114,7 @@ class Saver:
         return self._folders[folder.root]
 
     def claim(self, folder: Folder, is_brief: bool = False) -> WriterClaim:
-        """Become the folder's only writer until `abandon`, or raise."""
+        """Become the folder's only writer until `finish_and_release`, or raise."""
         if folder.root not in self._claims:
             claim = self._lost_claims.get(folder.root) or WriterClaim(folder, is_brief)
             try:
@@ -181,8 +181,9 @@ class Saver:
             )
         with self._writing(folder, request.in_background) as claim:
             self._obsolete = [url for url in self._obsolete if url not in saves]
-            if replica is None or not (replica.is_sharded or (resumable and target.is_shared)):
-                self._save_ordinary(contents, folder, name, claim)
+            needs_side_folder = contents.is_sharded or (resumable and target.is_shared)
+            if replica is None or not needs_side_folder:
+                self._save_single_file(contents, folder, name, claim)
                 return
             step = contents.step
             latest = self._latest.get(folder.root, self._resumed)
@@ -252,7 +253,7 @@ class Saver:
             main["state_dict"]._metadata = checkpoint["state_dict"]._metadata
         return main | {KEY: {"version": VERSION, "side": f"{SIDES}/{manifest.side}"}}
 
-    def _save_ordinary(self, contents: SaveContents, folder: Folder, name: str, claim: WriterClaim) -> None:
+    def _save_single_file(self, contents: SaveContents, folder: Folder, name: str, claim: WriterClaim) -> None:
         """Write one file with the first rank's state, and no side folder."""
         if contents.is_resumable:
             warn_on_first_rank(
@@ -345,7 +346,7 @@ class Saver:
         request.on_commit()
         return True
 
-    def abandon(self) -> None:
+    def finish_and_release(self) -> None:
         """Finish the save in flight if possible, and release all claims. Call this when an entry point ends.
 
         It doesn't communicate with other ranks, because they may be gone.

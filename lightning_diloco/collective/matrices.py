@@ -131,11 +131,12 @@ class MatrixGroup:
         """Return the transfers, which must be interleaved in this order.
 
         The transfer that sends the last buckets to the owners also brings the first updates back.
+        So three buckets make the transfers (out 0), (out 1), (out 2, back 0), (back 1) and (back 2).
         """
         columns = zip_longest(*(segment.moving_buckets() for segment in self._segments.values()))
-        rows = [{owner: b for owner, b in zip(self._segments, column, strict=True) if b} for column in columns]
-        nothing: list[Buckets] = [{}] * (len(rows) - 1)
-        pairs = zip(rows + nothing, nothing + rows, strict=True)
+        batches = [{owner: b for owner, b in zip(self._segments, column, strict=True) if b} for column in columns]
+        nothing: list[Buckets] = [{}] * (len(batches) - 1)
+        pairs = zip(batches + nothing, nothing + batches, strict=True)
         return [
             self._transfer(to_owners, from_owners, index)
             for index, (to_owners, from_owners) in enumerate(pairs, start=first_index)
@@ -151,11 +152,13 @@ class MatrixGroup:
             self._encode_pseudo_gradient(owner, to_owners[owner], wire)
         yield
 
+        # Stage 2: send to the owners.
         results = {owner: self._result_wire(owner, bucket, index) for owner, bucket in from_owners.items()}
         reply = window.expect({owner: wire for owner, wire in results.items() if owner != own}, FROM_OWNERS, index)
         work = send(outbox)
         yield
 
+        # Stage 3: merge, step and reply.
         work.wait()
         if own in to_owners:
             self._average(to_owners[own], inbox)
@@ -167,6 +170,7 @@ class MatrixGroup:
         work = reply({peer: results[own] for peer in window.peers if own in from_owners})
         yield
 
+        # Stage 4: apply the replies.
         work.wait()
         for owner, bucket in from_owners.items():
             if self._returns_weights:
@@ -216,8 +220,9 @@ class MatrixGroup:
         update = self._mean[bucket.start : bucket.stop]
         blocks = segment.block_ranges(bucket.start, bucket.stop)
         matrices = [(where, self._brakes.get(block.key)) for block, where in blocks]
-        segment.step_owned(bucket, update, window.rule, window.planned, matrices)
+        segment.compute_owned_update(bucket, update, window.rule, window.planned, matrices)
         if self._returns_weights:
+            # Here `wire` is this bucket's range of `G` itself.
             descend(wire, segment.without_frozen(bucket, update))
             return
         encoded = self._on_state_device(wire)

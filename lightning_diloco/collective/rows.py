@@ -38,10 +38,12 @@ def send_pseudo_gradients(window: TransferWindow, segment: Segment, bucket: Buck
     wire_out.copy_(outbox)
     yield
 
+    # Stage 2: send to the owners.
     reply = window.expect({peer: wire_back[peer] for peer in peers}, FROM_OWNERS, index)
     work = send({peer: wire_out[peer] for peer in peers})
     yield
 
+    # Stage 3: merge, step and reply.
     work.wait()
     inbox.copy_(wire_in)[own].copy_(outbox[own])
     rows = codec.values_for(inbox, spare)
@@ -52,11 +54,12 @@ def send_pseudo_gradients(window: TransferWindow, segment: Segment, bucket: Buck
     add_up([rows[replica, : stop - start] for replica in window.members], window.products).div_(len(window.members))
     update[stop - start :].zero_()
     if stop > start:
-        segment.step_owned(bucket, update[: stop - start], window.rule, window.planned)
+        segment.compute_owned_update(bucket, update[: stop - start], window.rule, window.planned)
     codec.encode(update[None], updates[own], bucket.update_error)
     work = reply(dict.fromkeys(peers, wire_back[own].copy_(updates[own])[0]))
     yield
 
+    # Stage 4: apply the replies.
     work.wait()
     values = codec.values_for(updates.copy_(wire_back), spare)
     codec.decode(updates, values)
@@ -80,23 +83,26 @@ def send_weights(window: TransferWindow, segment: Segment, bucket: Bucket, index
     send = window.expect(receives, TO_OWNERS, index)
     yield
 
+    # Stage 2: send to the owners.
     is_on_wire_device = device.type == window.wire_device.type
     wires = [row if is_on_wire_device else buffer(("back", owner), owner, phases=2) for owner, row in enumerate(rows)]
     reply = window.expect({peer: wires[peer] for peer in owners}, FROM_OWNERS, index)
     work = send({peer: segment.view_local(starts[peer], buffer(("to", peer), peer)) for peer in owners})
     yield
 
+    # Stage 3: merge, step and reply.
     work.wait()
     if is_owner:
         spare = window.workspace.get("own", rows[own].shape, dtype, device)
         member_weights = [spare if replica == own else receives[replica].to(device) for replica in window.members]
         update = _add_up_weights(segment, bucket, member_weights, spare, window.products).div_(len(member_weights))
-        segment.step_owned(bucket, update, window.rule, window.planned)
+        segment.compute_owned_update(bucket, update, window.rule, window.planned)
         segment.write_share(starts[own], descend(rows[own], update))
         wires[own].copy_(rows[own])
     work = reply({peer: wires[own] for peer in receives})
     yield
 
+    # Stage 4: apply the replies.
     work.wait()
     for peer in owners:
         segment.write_share(starts[peer], rows[peer].copy_(wires[peer]))

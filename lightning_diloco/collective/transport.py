@@ -169,8 +169,8 @@ class CollectiveTransport:
                     matrix_groups.setdefault((assignment.kind, assignment.turn), []).append(segment)
                 continue
             has_exceptions = bool(segment.frozen_names) or segment.ignores_rounding
-            is_plain = self.weights.codec.is_lossless and segment.staged is None and not has_exceptions
-            send = send_weights if is_plain else send_pseudo_gradients
+            can_send_weights = self.weights.codec.is_lossless and segment.staged is None and not has_exceptions
+            send = send_weights if can_send_weights else send_pseudo_gradients
             for bucket in segment.moving_buckets():
                 transfers.append(send(window, segment, bucket, len(transfers)))
         # Sorted, so that the ranks which share a matrix come to it in the same order.

@@ -179,7 +179,10 @@ def gather_or_raise(context: Context, action: Callable[[], T]) -> list[T]:
     except Exception as error:
         failure = error
     # Third-party exceptions often can't be pickled, so the nearest built-in class is sent instead.
-    kind = next(cls for cls in type(failure).__mro__ if cls.__module__ == "builtins")
+    # The subclasses of UnicodeError can't be built from a message alone.
+    kind = next(
+        cls for cls in type(failure).__mro__ if cls.__module__ == "builtins" and UnicodeError not in cls.__bases__
+    )
     outcomes = context.gather_objects((result, None if failure is None else (kind, str(failure))))
     if failure is not None:
         raise failure

@@ -31,7 +31,7 @@ class ManualLoop:
 
     @property
     def shows_global_weights(self) -> bool:
-        return self.loop.swap.saved_local is not None
+        return self.loop.swap.parked_local is not None
 
     def require_local_weights(self, caller: str) -> None:
         if self.shows_global_weights:

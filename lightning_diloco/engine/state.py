@@ -48,7 +48,7 @@ def export(loop: Loop, once: bool) -> tuple[dict[str, Any], list[StateSlice]]:
     in_flight = loop.settle()
     pending = {planned.fragment for planned, _ in in_flight}
     weights.buffers.notice_changes()
-    local_shares, local_buffers = loop.swap.saved_local or ({}, weights.buffers.read_local())
+    local_shares, local_buffers = loop.swap.parked_local or ({}, weights.buffers.read_local())
     newly_moving = weights.buffers.changed_frozen - local_buffers.keys()
     slices: list[StateSlice] = []
     scalars: dict[str, dict[str, Any]] = {}

@@ -123,7 +123,10 @@ class Transport(Protocol):
         """Return what this replica must do to keep pace with the others. Called after every inner step."""
 
     def start(self, planned: PlannedSync, contribution: Contribution) -> PendingSync:
-        """Start to send a fragment's `G - x`."""
+        """Start to send a fragment's `G - x`.
+
+        Without overlap, a transport may complete the sync here, and write `G` and this rank's share of `x`.
+        """
 
     def end(self, step: int) -> SyncResult:
         """End the run with `G` as it is."""

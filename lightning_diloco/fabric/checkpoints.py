@@ -101,7 +101,7 @@ class FabricCheckpoints:
         try:
             self._saver.save(to_save, url, storage_options)
         finally:
-            self._saver.abandon()
+            self._saver.finish_and_release()
 
     def _global_weights(self, models: dict[str, Any], filters: dict[str, Any]) -> dict[str, Any]:
         """Return a host copy of the global weights on the first rank, which writes them, and {} on other ranks."""
@@ -128,7 +128,7 @@ class FabricCheckpoints:
             )
         addresses: set[int] = set()
         apply_to_collection(values, Tensor, lambda tensor: addresses.add(_address(tensor)), allow_frozen=True)
-        shows_local = not loop.finished and loop.swap.saved_local is None
+        shows_local = not loop.finished and loop.swap.parked_local is None
         if shows_local and addresses & {_address(p) for p in self._run.replica.model.parameters()} - {0}:
             rank_zero_warn(
                 "This save holds a model's `state_dict()`, which has one replica's local weights. Put the model and "

@@ -80,8 +80,10 @@ class Layout:
 
         All sites run the same script, and must not overwrite each other's checkpoints.
         """
-        subfolder = self.site and f"replica-{self.site[0]}"
-        return dirpath if not subfolder or dirpath.endswith(subfolder) else f"{dirpath.rstrip('/')}/{subfolder}"
+        if self.site is None:
+            return dirpath
+        subfolder = f"/replica-{self.site[0]}"
+        return dirpath.rstrip("/").removesuffix(subfolder) + subfolder
 
     def summary(self) -> dict[str, Any]:
         """Return the options that all ranks must agree on before they build their groups."""

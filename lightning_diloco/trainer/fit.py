@@ -62,7 +62,7 @@ class Phase(Enum):
 
 
 class Fit:
-    """The state of one call of `fit`. The methods are listed in the order in which they are called.
+    """The state of one call of `fit`. `callback.py`, `compat/loops.py` and the strategy call its methods.
 
     The object outlives the call, so that the run can still be saved afterwards.
     """
@@ -455,10 +455,12 @@ class Fit:
         elif self._is_set_up and can_restore and self._trainer.optimizers:
             # Before training, build a temporary loop for the save, because later hooks may still change the weights.
             loop = self._build_loop()
-            yield
-            loop.weights.overwrite_local()
-            loop.close()
-            self.has_loop = False
+            try:
+                yield
+                loop.weights.overwrite_local()
+            finally:
+                loop.close()
+                self.has_loop = False
         else:
             yield
 
@@ -472,7 +474,7 @@ class Fit:
             yield
             return
         self.loop.meet(SAVE)
-        with self._hook_weights.global_weights("a save"):
+        with self._hook_weights.global_weights("a save", survives_errors=True):
             yield
 
     def progress(self) -> dict[str, Any]:

@@ -30,18 +30,18 @@ class HookWeights:
         self._scored_fingerprint = 0
 
     @contextmanager
-    def global_weights(self, hooks: str, is_validation: bool = False) -> Iterator[None]:
+    def global_weights(self, hooks: str, is_validation: bool = False, survives_errors: bool = False) -> Iterator[None]:
         """Put the global weights into the model while hooks run. Every rank must enter this context.
 
-        `hooks` names the hooks in messages.
+        `hooks` names the hooks in messages. `survives_errors` is for a call after whose error training may go on.
         """
         loop = self._loop
-        if loop.finished or loop.swap.saved_local is not None:
+        if loop.finished or loop.swap.parked_local is not None:
             yield
             return
         self._is_validating = is_validation
         self._scored_fingerprint = 0
-        with loop.global_weights():
+        with loop.global_weights(survives_errors):
             yield
             written = loop.swap.written()
             flags = Flag.WEIGHTS_WRITTEN if written else Flag.NONE

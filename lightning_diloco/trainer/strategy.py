@@ -65,7 +65,7 @@ class StrategyMixin(OpenDDPStrategy):
     """Trains replicas that take local steps independently, and sync once a round with one outer step.
 
     Args:
-        sync_every: Steps in a round. By default 30.
+        sync_every: Steps in a round. By default 30. The default rule also syncs within the first four rounds.
         outer_lr: Learning rate of the outer step. The defaults of this and the next two options depend on `merge`.
         outer_momentum: Nesterov momentum of the outer step.
         momentum_warmup_steps: Steps over which that momentum rises from 0. With 0 the rule is the DiLoCo paper's.
@@ -287,7 +287,7 @@ class StrategyMixin(OpenDDPStrategy):
             finally:
                 self._source = None
                 if self._saver:
-                    self._saver.abandon()
+                    self._saver.finish_and_release()
         # An error skips this line, because the `on_exception` hooks still need the groups. `teardown` closes them then.
         self._close_groups(has_failed=False)
 
@@ -533,6 +533,7 @@ class StrategyMixin(OpenDDPStrategy):
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        """Write a save. By now `Fit._saving` has begun, and Lightning has collected `checkpoint`."""
         if self._groups is not None:
             with self.groups.opened():
                 self.saver.save(self._contents_of(checkpoint), os.fspath(filepath), storage_options)

@@ -214,7 +214,10 @@ class GlobalWeights:
         return Movement(math.sqrt(sum(values[::2])), math.sqrt(max([0.0, *values[1::2]])))
 
     def apply(self, fragments: Collection[int], buffers: NamedTensors) -> None:
-        """Set `x = G` for fragments whose sync has ended. The last fragment also brings the buffers."""
+        """Complete `x = G` for fragments whose sync has ended. The last fragment also brings the buffers.
+
+        A blocking sync has written each rank's share already, so the shares only remain to be spread.
+        """
         for fragment in sorted(fragments):
             reshard(self.model)
             for segment in self.fragments[fragment]:

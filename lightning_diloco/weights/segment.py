@@ -211,7 +211,7 @@ class Segment:
                     found += sum_and_greatest(squared_difference(weights, tile, out=buffer[: len(tile)]))
         return found
 
-    def step_owned(
+    def compute_owned_update(
         self, bucket: Bucket, values: Tensor, rule: Rule, planned: PlannedSync, matrices: Matrices = ()
     ) -> None:
         """Call `Rule.update` on the range of the bucket that this replica owns."""

@@ -23,7 +23,7 @@ class LocalWeights(NamedTuple):
 class WeightSwap:
     def __init__(self, weights: GlobalWeights) -> None:
         self._weights = weights
-        self.saved_local: LocalWeights | None = None
+        self.parked_local: LocalWeights | None = None
 
     @contextmanager
     def global_weights(self, survives_errors: bool = False) -> Iterator[None]:
@@ -32,7 +32,7 @@ class WeightSwap:
         With `survives_errors`, the local weights also come back after an error. The error may occur on one rank alone,
         so each rank then keeps whole copies of the parameters, and not just its shares.
         """
-        if self.saved_local is not None:
+        if self.parked_local is not None:
             yield
             return
         weights = self._weights
@@ -40,7 +40,7 @@ class WeightSwap:
         shared = {item for s in weights.segments if survives_errors and s.holders.size > 1 for item in s.parameters}
         copies = [(item.parameter, local(item.parameter).to("cpu", copy=True)) for item in shared]
         local_weights = LocalWeights({s: s.read_local() for s in weights.segments}, weights.buffers.read_local())
-        self.saved_local = local_weights
+        self.parked_local = local_weights
         weights.overwrite_local()
         try:
             yield
@@ -55,7 +55,7 @@ class WeightSwap:
         self._restore_local(local_weights, local_weights.shares)
 
     def _restore_local(self, local_weights: LocalWeights, segments: Collection[Segment]) -> None:
-        self.saved_local = None
+        self.parked_local = None
         reshard(self._weights.model)
         for segment in segments:
             segment.write_local(local_weights.shares[segment])
@@ -64,19 +64,19 @@ class WeightSwap:
     def written(self) -> set[str]:
         """Return the parameters that no longer hold `G` within this rank's shares."""
         reshard(self._weights.model)
-        if self.saved_local is None:
+        if self.parked_local is None:
             return set()
-        return {name for segment in self.saved_local.shares for name in segment.moved()}
+        return {name for segment in self.parked_local.shares for name in segment.moved()}
 
     def keep_as_local(self, names: Collection[str]) -> None:
-        assert self.saved_local is not None
-        for segment, share in self.saved_local.shares.items():
+        assert self.parked_local is not None
+        for segment, share in self.parked_local.shares.items():
             segment.read_named(names, share)
 
     def keep_written_buffers(self) -> None:
-        if self.saved_local is not None:
+        if self.parked_local is not None:
             written = self._weights.buffers.written()
-            self.saved_local.buffers.update(written)
+            self.parked_local.buffers.update(written)
             self._weights.buffers.override({name: (value, False) for name, value in written.items()})
 
     def state_dict(self) -> dict[str, Any]:
@@ -86,7 +86,7 @@ class WeightSwap:
         """
         model = self._weights.model
         state = self._weights.model.state_dict()
-        if self.saved_local is not None:
+        if self.parked_local is not None:
             return state
         live = {_identity(tensor) for tensor in (*model.parameters(), *model.buffers())}
         identities = {k: _identity(v) for k, v in state.items() if isinstance(v, Tensor) and "_extra_state" not in k}

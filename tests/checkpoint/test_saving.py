@@ -190,3 +190,22 @@ def test_hyperparameters_are_kept(tmp_path):
 def test_bad_options_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         DiLoCoCheckpoint("folder", **options)
+
+
+class SavesInVain(OneWeight):
+    def on_save_checkpoint(self, checkpoint):
+        pass
+
+    def on_train_batch_end(self, *_):
+        if self.global_step == 1:
+            with pytest.raises(OSError):
+                self.trainer.save_checkpoint("/proc/no-such-folder/x.ckpt")
+
+
+def go_on_after_a_failed_save():
+    make_trainer({"sync_every": 2, "outer_lr": 1.0, "outer_momentum": 0.0}, max_steps=2).fit(model := SavesInVain())
+    return model.weight.item()
+
+
+def test_a_failed_save_that_the_user_catches_costs_no_step():
+    assert run(go_on_after_a_failed_save, 2) == pytest.approx([0.6, 0.6])

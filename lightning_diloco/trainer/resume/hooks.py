@@ -13,7 +13,12 @@ from lightning_diloco.patches import Patch
 from lightning_diloco.trainer.namespaces import in_both_namespaces
 from lightning_diloco.trainer.stock_callbacks import hook_owners, may_use_weights_in
 
-_TURNS = (Patch.EPOCH_START_PROGRESS, Patch.BATCH_END_PROGRESS, Patch.VALIDATION_END_PROGRESS, Patch.EPOCH_END_PROGRESS)
+_TRACKED_HOOKS = (
+    Patch.EPOCH_START_PROGRESS,
+    Patch.BATCH_END_PROGRESS,
+    Patch.VALIDATION_END_PROGRESS,
+    Patch.EPOCH_END_PROGRESS,
+)
 
 
 class HookProgress:
@@ -35,7 +40,7 @@ class HookProgress:
         self._unfinished: tuple[str, Sequence[str]] | None = None
 
     def patches(self) -> Iterator[AbstractContextManager[None]]:
-        for patch in _TURNS:
+        for patch in _TRACKED_HOOKS:
             hook = patch.attribute
             self._owners[hook] = [owner for owner in hook_owners(self._trainer, hook) if _affects_training(owner, hook)]
             for owner in self._owners[hook]:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import EarlyStopping
 from torch import Tensor
 
 from lightning_diloco.checkpoint import random_state
@@ -14,6 +15,7 @@ from lightning_diloco.replica.replica import Replica
 from lightning_diloco.trainer.compat import trainer_state
 from lightning_diloco.trainer.resume.data import DataPosition
 from lightning_diloco.trainer.resume.hooks import HookProgress
+from lightning_diloco.trainer.stock_callbacks import callbacks_of_type
 
 # Larger buffers are masks, tables or quantized weights, and copying them at every step would cost too much.
 _LARGEST_COPIED_BUFFER = 2**20
@@ -62,7 +64,7 @@ class ProgressLog:
         self._trainer = trainer
         self._replica = replica
         self._data = data
-        self._turns = hook_progress
+        self._hook_progress = hook_progress
         self._is_automatic = trainer.lightning_module.automatic_optimization
         self._requires_grad_at_setup = {item.name: item.parameter.requires_grad for item in replica.parameters}
         self._start: StepStart | None = None
@@ -95,7 +97,7 @@ class ProgressLog:
     def record(self, counters: RoundCounters, is_after_batch: bool, random: dict[str, Any] | None) -> dict[str, Any]:
         trainer = self._trainer
         replica = self._replica
-        hook_progress = self._turns
+        hook_progress = self._hook_progress
         # Under manual optimization any optimizer may be in the middle of an accumulation.
         is_accumulating = not self._is_automatic or trainer_state.is_accumulating(trainer)
         waiting = hook_progress.waiting()
@@ -134,8 +136,9 @@ class ProgressLog:
 
         "batch" makes a resumed run validate again. That is needed unless every `EarlyStopping` has seen the score.
         """
-        is_judged = not any(name.startswith("EarlyStopping") for name in waiting)
-        return "validation" if self._turns.hook == "on_validation_end" and is_judged else "batch"
+        stoppers = callbacks_of_type(self._trainer, EarlyStopping)
+        is_judged = not any(stopper.state_key in waiting for stopper in stoppers)
+        return "validation" if self._hook_progress.hook == "on_validation_end" and is_judged else "batch"
 
     def _within_batch(self) -> dict[str, Any]:
         """Return the entries that differ for a save in the middle of a batch.
