@@ -183,7 +183,8 @@ def loop_on_far_link(link):
             loop.step()
 
     model = nn.Linear(10, 10)
-    train(loop := OuterLoop(model, tune=True), 36)
+    # The first round won't do: the tuner's meeting lets both replicas come to its first sync at the same moment.
+    train(loop := OuterLoop(model, tune=True), 66)
     state = loop.state_dict()
     resumed = OuterLoop(model, tune=True)
     resumed.load_state_dict(state)
@@ -196,7 +197,7 @@ def test_an_outer_loop_hides_a_long_round_trip_and_reports_its_time():
         results = run(loop_on_far_link, 2, link, nodes=2)
     for options, resumed, metrics in results:
         assert options == resumed == results[0][0] and options["overlap_steps"] and options["sync_every"] == 30
-        assert metrics["diloco/transfer_seconds"] > 0.15 and metrics["diloco/round"] == 1
+        assert metrics["diloco/transfer_seconds"] > 0.15 and metrics["diloco/round"] == 2
         assert metrics["diloco/step_seconds_1"] > 0.12 and metrics["diloco/step_seconds_0"] > 0.08
     assert results[0][2]["diloco/wait_seconds"] > results[1][2]["diloco/wait_seconds"] == 0
 
