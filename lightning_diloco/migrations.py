@@ -6,6 +6,12 @@ A whole bucket of format version 1 is migrated by `store/version1.py`.
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+# The kinds of outer state by name that releases after the first have added.
+_LATER_NAMED = (
+    *("cohorts", "written_buffers"),
+    *(f"writes/{kind}" for kind in ("written", "merged_in", "constrained", "just_merged", "shown")),
+)
+
 
 def upgrade_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Fill in the settings that earlier releases did not store.
@@ -23,12 +29,15 @@ def upgrade_outer_state(stored: Mapping[str, Any]) -> dict[str, Any]:
         "is_tuning": False,
         "steps_trained": ([steps - step for step in stored["synced_at"]], steps),
         "accepted_movement": {},
+        "movement_by_replica": {},
+        "step_history": ([], 0.0),
+        "sent_buffers": None,
         "left_out_at": None,
     }
     upgraded = {
         "settings": upgrade_settings(stored["settings"]),
         "in_flight": [(apply_at, {"outliers": (), **report}) for apply_at, report in stored["in_flight"]],
-        "by_name": {"cohorts": {}, "written_buffers": {}, **stored["by_name"]},
+        "by_name": {kind: {} for kind in _LATER_NAMED} | stored["by_name"],
     }
     return defaults | dict(stored) | upgraded
 
@@ -37,6 +46,11 @@ def upgrade_outer_loop_dict(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Convert a stored `OuterLoop.state_dict()` to the current format."""
     layout = {"merge": "mean", **stored["layout"]}
     return {**stored, "layout": layout, "values": upgrade_outer_state(stored["values"])}
+
+
+def upgrade_fabric_progress(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Fill in the values of `FabricRun.progress` that earlier releases did not store."""
+    return {"steps_ahead": 0, "evaluations": {"are_shared": True, "recent_steps": []}, **stored}
 
 
 def parameter_order(optimizer: Mapping[str, Any], stepped: Sequence[str], stages: int) -> list[list[str]] | None:

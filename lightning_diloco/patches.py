@@ -38,6 +38,8 @@ class Patch(Enum):
     CHECKPOINT_SAVE = "_save_checkpoint", "Subclasses export the model here, so it must hold the global weights."
     CHECKPOINT_RANKING = "_save_topk_checkpoint", "ModelCheckpoint would rank the same global weights twice."
     EARLY_STOPPING_CHECK = "_run_early_stopping_check", "EarlyStopping would count the same global weights twice."
+    RATE_SEARCH = "lr_find", "The search runs the fit loop inside `fit`, and its steps must not count."
+    VALIDATION_CLOCK = "_last_val_time", "Each rank would validate by its own clock."
     PLATEAU_STEP = "step", "ReduceLROnPlateau would count the same global weights twice."
     PLATEAU_STATE = "state_dict", "A scheduler stores all its attributes, and would store the patch above."
 
@@ -50,6 +52,7 @@ class Patch(Enum):
 
     ZERO1_STEP = "step", "ZeRO-1 steps shards, in the optimizer object that schedulers and callbacks already hold."
     FABRIC_INPUT = "convert_input", "Fabric has no other call that precedes each forward pass and is not compiled."
+    FABRIC_FORWARD = "forward_context", "Fabric has nothing else that surrounds a forward pass and is not compiled."
     DTENSOR_RNG_TRACKER = "_rng_tracker", "torch would build it with a broadcast over all replicas."
     MESSAGE_LOGGER = "log", "Importing `lightning` would redirect the messages of `pytorch_lightning`."
 

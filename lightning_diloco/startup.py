@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -21,7 +22,7 @@ from lightning_diloco.engine.optimizer_checks import check_optimizers
 from lightning_diloco.engine.transport import Transport
 from lightning_diloco.replica.agreement import require_same
 from lightning_diloco.replica.layout import Layout
-from lightning_diloco.replica.placement import LocalParameter, align
+from lightning_diloco.replica.placement import LocalParameter, align, private_names
 from lightning_diloco.store.options import StoreExchange
 from lightning_diloco.store.transport import StoreTransport
 from lightning_diloco.tuning.tuner import MeasuringTuner
@@ -37,7 +38,7 @@ def connect_ranks(strategy: Any, layout: Layout, topology: Topology, settings: S
     os.environ.update(MASTER_ADDR=environment.main_address, MASTER_PORT=str(environment.main_port))
     join_world(strategy.global_rank, topology.world_size, timeout, settings.outer_backend)
     inner_backend = cuda_backend_in(strategy.process_group_backend) if on_cuda else "gloo"
-    return build_groups(topology, settings, timeout, inner_backend, "settings", layout.summary())
+    return build_groups(topology, settings, timeout, inner_backend, "settings", layout.summary() | asdict(topology))
 
 
 def build_groups(
@@ -57,7 +58,7 @@ def build_groups(
 def build_loop(
     model: nn.Module,
     parameters: Sequence[LocalParameter],
-    optimizers: Sequence[Optimizer],
+    optimizers: list[Optimizer],
     groups: Groups,
     settings: Settings,
     store: StoreExchange | None,
@@ -74,9 +75,12 @@ def build_loop(
         return StoreTransport(store, model, parameters, optimizers, groups, settings, front_end)
 
     gather_or_raise(groups.world, lambda: check_optimizers(optimizers, model, [item.parameter for item in parameters]))
-    align(parameters, list(model.buffers()), groups)
+    private = private_names(model, front_end.broadcast_buffers)
+    align(parameters, [buffer for name, buffer in model.named_buffers() if name not in private], groups)
     tuner = MeasuringTuner(groups, store, build_transport, front_end.steps_left)
     loop = Loop(build_transport(tuner.at_start(settings)), optimizers, groups, front_end.requests, tuner)
     if front_end.gives_all_optimizers:
         loop.weights.train_only(OptimizedParameters(optimizers))
+    if not front_end.broadcast_buffers:
+        loop.weights.buffers.keep_buffers_private()
     return loop

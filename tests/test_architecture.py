@@ -17,7 +17,7 @@ ROWS = [
     {"weights"},
     {"algorithm", "replica"},
     {"storage", "comm"},
-    {"patches", "tasks", "migrations", "names"},
+    {"patches", "tasks", "migrations", "names", "strategy_names"},
 ]
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_text())

@@ -11,13 +11,14 @@ import pytest
 import torch
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.fabric.wrappers import _FabricModule
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, Timer, WeightAveraging
+from lightning.pytorch.callbacks import EarlyStopping, LearningRateFinder, ModelCheckpoint, Timer, WeightAveraging
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.loops import _FitLoop, _TrainingEpochLoop, utilities
 from lightning.pytorch.loops.evaluation_loop import _EvaluationLoop
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.trainer import call
+from lightning.pytorch.tuner import lr_finder
 from lightning.pytorch.utilities import CombinedLoader
 from lightning_utilities.core import rank_zero
 from torch.distributed.tensor._dispatch import OpDispatcher
@@ -81,6 +82,12 @@ RESTS_ON = {
         (EarlyStopping.on_validation_end, "self._run_early_stopping_check"),
         (EarlyStopping.on_train_epoch_end, "self._run_early_stopping_check"),
     ],
+    Patch.RATE_SEARCH: [
+        (LearningRateFinder.on_fit_start, "self.lr_find"),
+        (lr_finder._lr_find, "save_checkpoint _try_loop_run restore remove_checkpoint"),
+    ],
+    Patch.VALIDATION_CLOCK: [(_TrainingEpochLoop._should_check_val_fx, "_val_check_time_interval _last_val_time")],
+    Patch.FABRIC_FORWARD: [(_FabricModule.forward, "precision.forward_context _forward_module")],
     Patch.PLATEAU_STEP: [(L.LightningModule.lr_scheduler_step, "scheduler.step metric")],
     Patch.PLATEAU_STATE: [(ReduceLROnPlateau.state_dict, "self.__dict__.items")],
     Patch.COMBINED_LOADERS: [

@@ -18,6 +18,8 @@ from lightning_diloco.comm.topology import check_count
 OptimizerCallable = Callable[[Iterable], Optimizer]
 # Each connection costs three threads, and one socket for every other replica.
 _MOST_CONNECTIONS = 32
+# With its momentum, the outer step must keep at least this share of the pseudo-gradient.
+_LEAST_OUTER_STEP = 0.05
 TUNABLE = ("sync_every", "compression", "fragments", "overlap_steps")
 # Marks an option that the user has not set. It is needed because LightningCLI passes defaults as if they were typed.
 DEFAULT = "default"
@@ -63,7 +65,14 @@ class Settings:
         counts = [given.get("fragments", 1), given.get("overlap_steps", 0)]
         if tune and "sync_every" in unset and all(isinstance(count, int) for count in counts):
             given["sync_every"] = max(Settings.sync_every, counts[0], counts[1] + 1)
-        return Settings(**given, to_tune=unset if tune else ())
+        settings = Settings(**given, to_tune=unset if tune else ())
+        rule = settings.rule
+        if rule.optimizer is None and rule.lr / (1 - rule.momentum) < _LEAST_OUTER_STEP:
+            raise ValueError(
+                f"`outer_lr` is {rule.lr:g}, so the run would learn almost nothing. It is not a rate like Adam's: it "
+                "is the share of the replicas' progress that a sync keeps. Leave it out, or give a value near 1."
+            )
+        return settings
 
     def tuned(self, chosen: Mapping[str, Any]) -> "Settings":
         """Return a copy that takes the options in `to_tune` from `chosen`."""

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_diloco.checkpoint import pickles
 from lightning_diloco.comm.parts import Shard
 from lightning_diloco.comm.tensors import as_bytes
+from lightning_diloco.storage import pickles
 from lightning_diloco.storage.folder import Chunk, Folder, crc32_checksum
 
 # Small pieces are read in blocks, so that a model of many small tensors doesn't need a request for each.

@@ -37,6 +37,8 @@ class SaveContents(NamedTuple):
     # Returns any other state that the front end needs to continue exactly. It may run the user's code.
     progress: Callable[[], dict[str, Any]]
     slurm_job: str | None = None
+    # Whether `main` has the unsplit weights even of a sharded model.
+    has_whole_weights: bool = False
 
     @property
     def is_resumable(self) -> bool:
@@ -44,7 +46,8 @@ class SaveContents(NamedTuple):
 
     @property
     def is_sharded(self) -> bool:
-        return self.replica is not None and self.replica.is_sharded
+        """Whether the weights must be put together from the ranks' files."""
+        return self.replica is not None and self.replica.is_sharded and not self.has_whole_weights
 
 
 class RankSnapshot(NamedTuple):
@@ -80,7 +83,7 @@ def take_snapshot(contents: SaveContents, replica: Replica, progress: dict[str, 
             plain, slices = optimizers.export(optimizer, saved, replica.parameters)
             values["optimizers"].append(plain)
             per_replica += [part._replace(kind=f"inner/{index}/{part.kind}") for part in slices]
-    if replica.is_sharded and position.replica == 0:
+    if contents.is_sharded and position.replica == 0:
         outer = values.get("outer", {"by_name": {"tracked": {}, "global_buffers": {}}})["by_name"]
         whole = live_state(replica.model)
         persistent = persistent_buffers(replica.model)

@@ -16,7 +16,6 @@ import fsspec
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
-from lightning_diloco.checkpoint import pickles
 from lightning_diloco.checkpoint.catalog import KEY, SIDES, VERSION, Catalog, SaveManifest
 from lightning_diloco.checkpoint.claim import WriterClaim
 from lightning_diloco.checkpoint.rank_snapshot import RankSnapshot, SaveContents, take_snapshot
@@ -30,6 +29,7 @@ from lightning_diloco.comm.world import warn_on_first_rank
 from lightning_diloco.engine.meetings import Flag
 from lightning_diloco.patches import do_nothing
 from lightning_diloco.replica.replica import Replica
+from lightning_diloco.storage import pickles
 from lightning_diloco.storage.folder import Folder, split_url
 from lightning_diloco.storage.retries import RetryPolicy
 from lightning_diloco.tasks import LongWait
@@ -207,7 +207,7 @@ class Saver:
                 self._clean_up(target, claim, manifest, request.removals)
 
             snapshot = self._snapshot(contents, replica)
-            part = run_or_raise(world, partial(self._stage, snapshot, contents.main, manifest, replica.is_sharded))
+            part = run_or_raise(world, partial(self._stage, snapshot, contents.main, manifest, contents.is_sharded))
             self._in_flight = Upload(target.catalog, part, claim.check, after_commit), target, request
             if not request.in_background:
                 self.wait()
@@ -261,7 +261,8 @@ class Saver:
                 "rank's state, and a run can't be resumed exactly. Save to a shared file system or to S3."
             )
         checkpoint = contents.main
-        if contents.optimizer_states is not None and not (contents.replica and contents.replica.splits_optimizer):
+        is_split = contents.replica and (contents.replica.splits_optimizer or contents.replica.is_sharded)
+        if contents.optimizer_states is not None and not is_split:
             checkpoint = checkpoint | {"optimizer_states": contents.optimizer_states}
 
         def write() -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_diloco.checkpoint import pickles
+from lightning_diloco.storage import pickles
 from lightning_diloco.storage.folder import Folder, split_url
 
 FILE = "latest.pt"

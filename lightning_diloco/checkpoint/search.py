@@ -6,10 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from lightning_diloco.checkpoint import pickles, script_runs
+from lightning_diloco.checkpoint import script_runs
 from lightning_diloco.checkpoint.catalog import KEY, MAIN, UNREADABLE, VERSION, Catalog, SaveManifest
 from lightning_diloco.checkpoint.storage_waits import gather_from_storage, on_first_rank
 from lightning_diloco.comm.context import Context
+from lightning_diloco.storage import pickles
 from lightning_diloco.storage.folder import Folder
 from lightning_diloco.storage.records import DamagedError, check_version
 

@@ -208,7 +208,7 @@ class SaveSource(CheckpointSource):
         if saved != current or any(optimizer["is_split"] for optimizer in own["optimizers"]):
             by_name = self._outer["by_name"]
             # Keep this rank's own buffers. They can differ between the ranks of a replica, for example as shards.
-            kinds = ["global_buffers", "pending_buffers"]
+            kinds = ["global_buffers", "pending_buffers", "writes/shown"]
             if replica == self._replica:
                 kinds.append("local_buffers")
             own_buffers = {kind: dict(by_name[kind]) for kind in kinds}
@@ -233,7 +233,7 @@ class SaveSource(CheckpointSource):
         If several ranks saved the same name, the first rank's value is used.
         """
         for values in map(self._parts.values, reversed(ranks)):
-            for kind, by_name in values["outer"]["by_name"].items():
+            for kind, by_name in upgrade_outer_state(values["outer"])["by_name"].items():
                 self._outer["by_name"][kind] |= by_name
             for merged, optimizer in zip(self.checkpoint["optimizer_states"], values["optimizers"], strict=True):
                 merged["by_name"] |= optimizer["by_name"]

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_diloco.checkpoint import pickles
 from lightning_diloco.checkpoint.catalog import KEY, VERSION, Catalog, SaveManifest
 from lightning_diloco.checkpoint.rank_files import RankFiles, read_whole
 from lightning_diloco.comm.parts import Shard
@@ -15,6 +14,7 @@ from lightning_diloco.comm.tensors import flat_views, local_reals
 from lightning_diloco.comm.topology import Topology
 from lightning_diloco.names import NameMatcher
 from lightning_diloco.replica.placement import LocalParameter, live_state
+from lightning_diloco.storage import pickles
 from lightning_diloco.storage.folder import Folder, split_url
 from lightning_diloco.storage.records import DamagedError, check_version
 

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_diloco.checkpoint import pickles
 from lightning_diloco.checkpoint.catalog import MAIN, Catalog, SaveManifest
 from lightning_diloco.checkpoint.rank_files import StoredSlice, write_rank_files
 from lightning_diloco.checkpoint.storage_waits import POLL_SECONDS
+from lightning_diloco.storage import pickles
 from lightning_diloco.storage.folder import Chunk, crc32_checksum
 from lightning_diloco.tasks import LongWait, Task, pause
 

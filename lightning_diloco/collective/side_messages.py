@@ -10,7 +10,8 @@ from lightning_diloco.collective.window import BucketTransfer, TransferWindow
 from lightning_diloco.comm.groups import Groups
 from lightning_diloco.comm.work import Work
 from lightning_diloco.engine.meetings import Header
-from lightning_diloco.weights.buffers import Buffers, NamedTensors
+from lightning_diloco.weights.buffers import Buffers
+from lightning_diloco.weights.merging import AVERAGED, Changes, NamedTensors, merge
 
 _TOTALS_TAG = 0
 _BUFFERS_TAG = 1
@@ -21,14 +22,19 @@ def _as_tensors(messages: dict[int, bytearray]) -> dict[int, torch.Tensor]:
 
 
 class ChangedBuffers:
-    def __init__(self, buffers: Buffers, changed: NamedTensors, groups: Groups) -> None:
+    def __init__(self, buffers: Buffers, changes: Changes, groups: Groups) -> None:
         self._buffers = buffers
         self._groups = groups
+        self.own = changes
+        self._merges = True
         # The first data rank merges for all data ranks, except for tensors that are sharded over them.
-        own = changed.keys() if groups.position.data == 0 else buffers.sharded_over_data()
-        self._merges = groups.position.data == 0 or bool(own)
-        self.own = {name: value for name, value in changed.items() if name in own}
-        self.message = bytearray(pickle.dumps(self.own) if self.own and groups.link.size > 1 else b"")
+        if groups.position.data:
+            sharded = buffers.sharded_over_data()
+            self._merges = bool(sharded)
+            self.own = {
+                kind: {name: named[name] for name in named if name in sharded} for kind, named in changes.items()
+            }
+        self.message = bytearray(pickle.dumps(self.own) if any(self.own.values()) and groups.link.size > 1 else b"")
         self._received: dict[int, bytearray] = {}
         self._work = Work()
 
@@ -49,13 +55,17 @@ class ChangedBuffers:
         changes = [(by_rank | {self._groups.rank: self.own}).get(rank, {}) for rank in link.ranks]
         # A frozen parameter has no global copy before its first change.
         # So the replicas that didn't change it send their values too.
-        first_changes = {
-            name for changed in changes for name in changed if buffers.is_frozen(name)
-        } - buffers.synced_values.keys()
-        if not all(first_changes <= changed.keys() for changed in changes):
-            unchanged = link.gather_objects(buffers.read_frozen(first_changes - self.own.keys()))
-            changes = [changed | rest for changed, rest in zip(changes, unchanged, strict=True)]
-        return buffers.merge([changes[replica] for replica in members])
+        averaged = [changed.get(AVERAGED, {}) for changed in changes]
+        frozen = {name for named in averaged for name in named if buffers.is_frozen(name)}
+        first_changes = frozen - buffers.synced_values.keys()
+        if not all(first_changes <= named.keys() for named in averaged):
+            unchanged = link.gather_objects(buffers.read_frozen(first_changes - averaged[link.rank].keys()))
+            changes = [
+                changed | {AVERAGED: named | rest}
+                for changed, named, rest in zip(changes, averaged, unchanged, strict=True)
+            ]
+        merged, written = merge(((changes[replica], 1) for replica in members), len(members), buffers.synced_values)
+        return merged | written
 
 
 class RankTotals(NamedTuple):

@@ -1,5 +1,6 @@
 """Syncs the replicas of one job over its process groups."""
 
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -30,6 +31,7 @@ from lightning_diloco.replica.placement import LocalParameter
 from lightning_diloco.tasks import Task
 from lightning_diloco.weights.buffers import Buffers
 from lightning_diloco.weights.global_weights import GlobalWeights
+from lightning_diloco.weights.merging import flattened
 from lightning_diloco.weights.segment import Ownership, Segment
 
 T = TypeVar("T")
@@ -105,7 +107,7 @@ class CollectiveTransport:
         started = time.perf_counter()
         window = TransferWindow(self._connections, self._workspace, codec, self.weights.rule, planned, segments)
         totals = SyncTotals(groups, window)
-        changed = ChangedBuffers(self.weights.buffers, contribution.changed_buffers, groups)
+        changed = ChangedBuffers(self.weights.buffers, contribution.changes, groups)
         transfers = [*self._bucket_transfers(window, segments), totals.transfer()]
 
         header = replace(contribution.header, buffer_bytes=len(changed.message))
@@ -118,14 +120,14 @@ class CollectiveTransport:
         for segment in unconfirmed:
             self._confirm(segment, members[0])
         changed.send(headers)
-        window.count(list(changed.own.values()) * len(window.peers))
+        window.count(list(flattened(changed.own).values()) * len(window.peers))
         window.run(transfers, members)
         has_buffers = any(header.has_buffers for header in headers)
         buffers = changed.merge(members) if has_buffers else {}
 
         replica_totals = totals.by_replica()
         rank_totals = [rank for ranks in replica_totals for rank in ranks]
-        member_headers = [header for replica in members for header in by_replica[replica]]
+        with_loss = [header for header in headers if math.isfinite(header.loss_sum)]
         # The last replica to arrive waited for nobody, so the duration of its meeting counts as transfer time.
         meeting_seconds = [min(rank.meeting_seconds for rank in ranks) for ranks in replica_totals]
         wait = meeting_seconds[self.replica] - min(meeting_seconds)
@@ -138,8 +140,8 @@ class CollectiveTransport:
             planned.step,
             diverged=tuple(replica for replica in range(self.replicas) if replica not in members + outliers),
             outliers=tuple(outliers),
-            loss_sum=sum(header.loss_sum for header in member_headers),
-            loss_count=sum(header.loss_count for header in member_headers),
+            loss_sum=sum(header.loss_sum for header in with_loss),
+            loss_count=sum(header.loss_count for header in with_loss),
             norm_squared=sum(rank.norm_squared for rank in rank_totals),
             drift_squared=max(sum(rank.drift_squared for rank in rank_totals), 0.0),
             bytes_sent=sum(rank.bytes_sent for rank in rank_totals) / self.replicas,

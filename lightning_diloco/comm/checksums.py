@@ -11,7 +11,10 @@ from lightning_diloco.comm.tensors import as_bytes, local
 
 def checksum(value: Tensor | object) -> int:
     """Return the CRC-32 of a tensor's local part, or of any other value's `repr`. A tensor is copied to the host."""
-    return zlib.crc32(as_bytes(value) if isinstance(value, Tensor) else repr(value).encode())
+    if not isinstance(value, Tensor):
+        return zlib.crc32(repr(value).encode())
+    # Read a copy, because a tensor that NumPy has seen can never be resized again.
+    return zlib.crc32(as_bytes(local(value).to("cpu", copy=True)))
 
 
 def fingerprints(tensors: Sequence[Tensor]) -> list[int]:
@@ -20,8 +23,13 @@ def fingerprints(tensors: Sequence[Tensor]) -> list[int]:
     This is weaker than `checksum`, but takes only one pass on the tensor's device.
     Tensor subclasses, such as quantized tensors, give 0.
     """
+    return fingerprints_on_device(tensors).tolist() if tensors else []
+
+
+def fingerprints_on_device(tensors: Sequence[Tensor]) -> Tensor:
+    """Like `fingerprints`, for at least one tensor, but without waiting for the device."""
     sums = [_sum_of_bytes(local(tensor)) for tensor in tensors]
-    return torch.stack([total.to(sums[0].device) for total in sums]).tolist() if sums else []
+    return torch.stack([total.to(sums[0].device) for total in sums])
 
 
 def _sum_of_bytes(part: Tensor) -> Tensor:

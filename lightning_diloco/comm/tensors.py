@@ -52,6 +52,20 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copy each source to its target, in few kernels.
+
+    There is one call for each dtype, because on CUDA older releases of torch take all tensors for the first one's.
+    """
+    by_dtypes: dict[tuple[torch.dtype, torch.dtype], tuple[list[Tensor], list[Tensor]]] = {}
+    for target, source in zip(targets, sources, strict=True):
+        same_targets, same_sources = by_dtypes.setdefault((target.dtype, source.dtype), ([], []))
+        same_targets.append(target)
+        same_sources.append(source)
+    for same_targets, same_sources in by_dtypes.values():
+        torch._foreach_copy_(same_targets, same_sources)
+
+
 def as_bytes(tensor: Tensor) -> memoryview:
     return local(tensor).cpu().contiguous().view(-1).view(torch.uint8).numpy().data
 

@@ -9,7 +9,6 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from lightning_diloco.checkpoint import pickles
 from lightning_diloco.checkpoint.catalog import UNREADABLE, Catalog
 from lightning_diloco.checkpoint.rank_files import RankFiles
 from lightning_diloco.checkpoint.search import Candidate
@@ -19,6 +18,7 @@ from lightning_diloco.command.inspection import ANY_RUN, find, find_run, weights
 from lightning_diloco.command.quantities import format_bytes
 from lightning_diloco.command.resumable import as_ordinary
 from lightning_diloco.names import NameMatcher, listed
+from lightning_diloco.storage import pickles
 from lightning_diloco.storage.folder import Chunk, Folder, split_url
 from lightning_diloco.store.reading import read_global_weights, read_hyperparameters
 

@@ -2,13 +2,14 @@
 
 import math
 
-from lightning_diloco.algorithm.guard import Movement
+from lightning_diloco.algorithm.guard import Movement, lacks_progress, shows_damage
 from lightning_diloco.algorithm.schedule import PlannedSync
 from lightning_diloco.comm.checksums import checksum
 from lightning_diloco.engine.counters import RoundCounters
 from lightning_diloco.engine.meetings import SYNC, Flag, Header
 from lightning_diloco.engine.transport import Contribution
 from lightning_diloco.weights.global_weights import GlobalWeights
+from lightning_diloco.weights.merging import AVERAGED, Changes, flattened
 
 
 def prepare_contribution(
@@ -22,12 +23,8 @@ def prepare_contribution(
     fragment = planned.fragment
     buffers = weights.buffers
     moving = weights.prepare_sync(fragment)
-    changed = buffers.prepare_sync() if fragment == weights.schedule.last_fragment else {}
-    movement = Movement()
-    if is_guarded:
-        is_first_round = weights.schedule.round_of(counters.steps_trained) == 1
-        sizes = (*weights.movement(fragment)[:2], buffers.largest_change(changed))
-        movement = Movement(*sizes, counters.steps[fragment], is_first_round)
+    changes = weights.take_changes(fragment)
+    movement = _movement(weights, counters, fragment, changes) if is_guarded else Movement()
     # A norm can overflow although the weights are finite, so without a finite norm, check the weights themselves.
     has_finite_norm = is_guarded and math.isfinite(movement.norm)
     is_finite = has_finite_norm or all(segment.is_finite() for segment in weights.fragments[fragment])
@@ -38,12 +35,25 @@ def prepare_contribution(
         counters.batches or planned.step,
         signature=checksum((fragment, moving)),
         flags=flags,
-        finite=is_finite and buffers.are_finite(changed),
-        has_buffers=bool(changed),
+        finite=is_finite and buffers.are_finite(flattened(changes)),
+        has_buffers=bool(changes),
         loss_sum=loss_sum,
         loss_count=loss_count,
         optimizer_steps=counters.optimizer_steps,
         step_seconds=step_seconds,
         movement=movement,
     )
-    return Contribution(header, changed, counters.samples_of(fragment), counters.first_batch)
+    return Contribution(header, changes, counters.samples_of(fragment), counters.first_batch)
+
+
+def _movement(weights: GlobalWeights, counters: RoundCounters, fragment: int, changes: Changes) -> Movement:
+    averaged = changes.get(AVERAGED, {})
+    steps = counters.history(fragment)
+    return weights.movement(fragment)._replace(
+        frozen=weights.buffers.largest_frozen_change(averaged),
+        statistics=weights.buffers.largest_statistics_change(averaged),
+        steps=counters.steps[fragment],
+        is_first_round=weights.schedule.round_of(counters.steps_trained) == 1,
+        shows_damage=shows_damage(steps),
+        lacks_progress=lacks_progress(steps),
+    )

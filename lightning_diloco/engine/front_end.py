@@ -17,6 +17,8 @@ class FrontEnd:
     requests: Requests = lambda: Flag.NONE
     # Whether the loop is given all optimizers. If so, a parameter that none of them steps counts as frozen.
     gives_all_optimizers: bool = False
+    # DDP's option. Without it, every buffer stays its rank's own.
+    broadcast_buffers: bool = True
     # Returns None if the end of the run is not known.
     steps_left: Callable[[], int | None] = lambda: None
 

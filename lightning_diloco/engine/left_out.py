@@ -30,8 +30,9 @@ class LeftOutHandler:
         if sync.outliers:
             warnings.warn(
                 f"Replica {', '.join(map(str, sync.outliers))} moved over {self._factor:g} times further than the "
-                f"others and than in earlier rounds {when}. It restarts from the global weights. Check its data, "
-                "learning rate and hardware. If it is sound, raise `outlier_factor` or set it to None.",
+                f"others and than in earlier rounds {when}. Nothing shows that it was learning, so it restarts from "
+                "the global weights. Check its data, learning rate and hardware. If it is sound, raise "
+                "`outlier_factor` or set it to None.",
                 stacklevel=1,
             )
         return replica in sync.diverged + sync.outliers

@@ -2,8 +2,8 @@
 
 import math
 from collections import deque
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,10 +14,11 @@ from lightning_diloco.algorithm.schedule import PlannedSync
 from lightning_diloco.algorithm.settings import Settings
 from lightning_diloco.comm.groups import Groups
 from lightning_diloco.engine.contribution import prepare_contribution
-from lightning_diloco.engine.counters import RoundCounters
+from lightning_diloco.engine.counters import Number, RoundCounters
 from lightning_diloco.engine.front_end import Requests
 from lightning_diloco.engine.left_out import LeftOutHandler
 from lightning_diloco.engine.meetings import Flag, Header, meet
+from lightning_diloco.engine.optimizer_hooks import OptimizerHooks
 from lightning_diloco.engine.timing import BlockedTime, StepTimer
 from lightning_diloco.engine.transport import (
     Contribution,
@@ -44,7 +45,7 @@ class Loop:
     def __init__(
         self,
         transport: Transport,
-        optimizers: Sequence[Optimizer],
+        optimizers: list[Optimizer],
         groups: Groups,
         requests: Requests,
         tuner: Tuner,
@@ -54,7 +55,6 @@ class Loop:
         self._requests = requests
         self._tuner = tuner
         self._use(transport)
-        self._hooks = [opt.register_step_pre_hook(lambda *_: self.weights.note_trainable()) for opt in optimizers]
         self.counters = RoundCounters(self.schedule.fragments, transport.is_site)
         self.blocking = BlockedTime(self.weights.device, groups)
         self._step_timer = StepTimer(self.blocking)
@@ -74,6 +74,30 @@ class Loop:
         self._is_over = False
         self._applied: list[SyncResult] = []
         self._shared_settings: Mapping[str, Any] = {}
+        self.writes = transport.weights.writes
+        self.writes.due_in = self._due_in
+        self.writes.is_watching = bool(optimizers)
+        self._hooks = OptimizerHooks(self._before_optimizer, self.writes.after_optimizer)
+        for optimizer in optimizers:
+            self._hooks.add(optimizer)
+
+    def add_optimizer(self, optimizer: Optimizer) -> None:
+        """Follow an optimizer that was built after the loop. One that is known already is ignored."""
+        if optimizer not in self._optimizers:
+            self._optimizers.append(optimizer)
+            self._hooks.add(optimizer)
+
+    def _before_optimizer(self) -> None:
+        self.writes.before_optimizer()
+        self.weights.note_trainable(is_stepping=True)
+
+    def _due_in(self, steps: int) -> Collection[str]:
+        """Return the parameters whose sync is due exactly so many steps from now."""
+        step = self.steps + steps
+        if self.schedule.step_of(self._next_sync) > step:
+            return ()
+        due = self.schedule.due(self.schedule.syncs_by(step - 1), step)
+        return sorted(self.weights.names_in([planned.fragment for planned in due]))
 
     def _use(self, transport: Transport) -> None:
         settings = transport.settings
@@ -87,10 +111,12 @@ class Loop:
     def step(self, count: int = 1) -> None:
         """Count inner steps, start the syncs that are due, and apply the syncs whose overlap has passed."""
         self._step_timer.end_steps(count)
+        sizes = self.writes.end_step()
         for _ in range(count):
-            self._step()
+            self._step(*sizes)
+            sizes = 0.0, 0.0
 
-    def _step(self) -> None:
+    def _step(self, written_size: Number, stepped_size: Number) -> None:
         self.weights.note_trainable()
         try:
             if self.steps + 1 >= min(TUNING_STEP, self.schedule.step_of(0)):
@@ -98,7 +124,7 @@ class Loop:
         finally:  # a site may be pre-empted while it joins, and its save must include this step
             self.steps = self.steps + 1
             self.finished = False
-            self.counters.add_step()
+            self.counters.add_step(written_size, stepped_size)
         if self.settings.to_tune:
             self.blocking.wait_for_device()  # otherwise the steps would be timed too short
             return
@@ -157,14 +183,20 @@ class Loop:
         while self._in_flight and self._in_flight[0][0].apply_at <= step:
             planned, pending = self._in_flight[0]
             with self._blocked(planned.step):
+                unsent = self.writes.unsent(self.weights.names_in([planned.fragment]), self.round)
                 result = pending.result()
+                self.weights.apply(result.fragments, result.buffers, result.step)
+                self.writes.write(unsent)
             while self._in_flight and self._in_flight[0][0].number < result.next_sync:
                 self._in_flight.popleft()
-            self._apply(result)
+            self._note_applied(result)
 
     def _apply(self, result: SyncResult) -> None:
         with self._blocked(result.step):
-            self.weights.apply(result.fragments, result.buffers)
+            self.weights.apply(result.fragments, result.buffers, result.step)
+        self._note_applied(result)
+
+    def _note_applied(self, result: SyncResult) -> None:
         self.steps = max(self.steps, result.step)
         self._next_sync = max(self._next_sync, result.next_sync)
         for fragment in result.fragments:
@@ -199,6 +231,7 @@ class Loop:
     def join(self, settings: Mapping[str, Any]) -> None:
         """Join the run, before the first step. `settings` holds further settings that all replicas must share."""
         self._shared_settings = settings
+        self.writes.restart()
         if self.settings.to_tune:  # a run can't be joined until its options are chosen
             return
         with self._blocked():
@@ -265,7 +298,8 @@ class Loop:
         self.finished = False
         self.settle()
         self._end()
-        self.weights.overwrite_local()
+        with self.writes.ignored():
+            self.weights.overwrite_local()
         self.synced_at = [self.steps] * len(self.synced_at)
 
     def _end(self, is_pause: bool = False) -> None:
@@ -282,6 +316,10 @@ class Loop:
         results = self._applied
         self._applied = []
         return results
+
+    @property
+    def step_seconds(self) -> float:
+        return self._step_timer.latest
 
     @property
     def round(self) -> int:
@@ -320,6 +358,8 @@ class Loop:
         if self.transport.is_site:
             return False
         self.weights.rebase(names)
+        if self._in_flight:  # its update would otherwise move what was written
+            self.writes.add(names)
         self.ended_at = self.steps  # a run that stops here must end with what was written
         return True
 
@@ -352,10 +392,12 @@ class Loop:
         return nullcontext() if self.finished else self.swap.global_weights(survives_errors)
 
     def close(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
+        self._hooks.remove()
         self.weights.leave_device()
         self.transport.close()
 
-    def _blocked(self, step: int | None = None) -> AbstractContextManager[None]:
-        return self.blocking.during(self.schedule.round_of(self.steps if step is None else step))
+    @contextmanager
+    def _blocked(self, step: int | None = None) -> Iterator[None]:
+        """Time a block in which the replicas meet. What it writes to the weights is not the user's doing."""
+        with self.blocking.during(self.schedule.round_of(self.steps if step is None else step)), self.writes.ignored():
+            yield

@@ -27,7 +27,7 @@ class ManualLoop:
         loop.take_results()
         # The metrics of the latest round, under the names that a Trainer logs.
         self.metrics: dict[str, float] = {}
-        self._rounds = RoundMetrics(loop)
+        self.rounds = RoundMetrics(loop)
 
     @property
     def shows_global_weights(self) -> bool:
@@ -44,7 +44,7 @@ class ManualLoop:
 
     def _take_syncs(self) -> bool:
         syncs = [result.sync for result in self.loop.take_results() if result.sync]
-        if rounds := self._rounds.add(syncs):
+        if rounds := self.rounds.add(syncs):
             self.metrics = rounds[-1]
         return bool(syncs)
 
@@ -53,6 +53,7 @@ class ManualLoop:
         self._catch_up()
         self.loop.finish()
         self._take_syncs()
+        self.rounds.warn_of_lasting_faults()
         self.loop.transport.close()
 
     def _catch_up(self) -> None:

@@ -15,7 +15,7 @@ from lightning_diloco.comm.groups import Groups
 from lightning_diloco.patches import do_nothing
 
 SYNC, SAVE, STOP_REQUEST, CATCH_UP = "a sync", "a save", "a request to stop", "a point to catch up"
-_LAYOUT = struct.Struct("<48sqqII??dIqqqddddI?")
+_LAYOUT = struct.Struct("<48sqqII??dIqqqd" + "dddI?dd??")  # a `Header`, and then its `Movement`
 _NO_MOVEMENT = Movement()
 
 
@@ -32,6 +32,8 @@ class Flag(IntFlag):
     OUT_OF_TIME = auto()
     VALIDATE = auto()
     WEIGHTS_WRITTEN = auto()
+    # The rank comes to catch up because it is about to save.
+    BEFORE_SAVE = auto()
 
 
 class OutOfStepError(RuntimeError):
@@ -133,7 +135,8 @@ def _describe_mismatch(headers: list[Header], groups: Groups) -> str:
     places: dict[tuple[int, str, int, int], list[int]] = {}
     for rank, header in enumerate(headers):
         replica = groups.topology.position(rank).replica
-        places.setdefault((replica, header.occasion, header.step, header.batches), []).append(rank)
+        occasion = SAVE if header.flags & Flag.BEFORE_SAVE else header.occasion
+        places.setdefault((replica, occasion, header.step, header.batches), []).append(rank)
     counts_batches = any(header.batches for header in headers)  # only a Trainer counts them
     report = "; ".join(
         f"replica {replica} (ranks {ranks}) reached {occasion} at step {step}"

@@ -44,4 +44,5 @@ def choose_members(
     measured = {replica: movement for replica, movement in movements.items() if movement is not None}
     outliers = sorted(guard.outliers(fragment, measured))
     guard.accept(fragment, [movement for replica, movement in measured.items() if replica not in outliers])
+    guard.remember(fragment, measured, outliers)
     return Members([replica for replica in movements if replica not in outliers], outliers)

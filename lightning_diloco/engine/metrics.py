@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import zip_longest
 
 from lightning_diloco.algorithm.rule import Ending
+from lightning_diloco.comm.world import warn_on_first_rank
 from lightning_diloco.engine.loop import Loop
 from lightning_diloco.engine.transport import SyncReport
 
@@ -15,6 +16,8 @@ from lightning_diloco.engine.transport import SyncReport
 _NOTABLE = 0.1
 # Below this size, a sync fits into a connection's first window, so compression saves no time.
 _FEW_BYTES = 100_000
+# A replica that is left out of this many syncs has a lasting fault.
+_OFTEN = 3
 
 
 class RoundMetrics:
@@ -23,6 +26,9 @@ class RoundMetrics:
         self._first_step = loop.steps
         self._syncs: list[SyncReport] = []
         self._rounds = 0
+        self._sync_count = 0
+        # By replica: the number of syncs that it was left out of.
+        self._left_out: Counter[int] = Counter()
         self._sums = defaultdict[str, float](float)
         # For each round: the mean duration of a step, by replica.
         self._step_seconds: list[dict[int, float]] = []
@@ -36,6 +42,8 @@ class RoundMetrics:
         rounds = []
         for sync, following in zip_longest(syncs, syncs[1:]):
             self._syncs.append(sync)
+            self._sync_count += 1
+            self._left_out.update(sync.diverged + sync.outliers)
             # The syncs that close the run all start at its last step, and make one round.
             is_last = following is None or following.step != sync.step
             if not is_last:
@@ -67,6 +75,7 @@ class RoundMetrics:
             "compute_share": max(0.0, 1 - blocked / elapsed),
             "pseudo_gradient_norm": math.sqrt(sum(sync.norm_squared for sync in syncs)),
             "drift": math.sqrt(sum(sync.drift_squared for sync in syncs)),
+            "left_out": len({replica for sync in syncs for replica in sync.diverged + sync.outliers}),
         }
         if count := sum(sync.loss_count for sync in syncs):
             metrics["train_loss"] = sum(sync.loss_sum for sync in syncs) / count
@@ -99,10 +108,22 @@ class RoundMetrics:
         lines = [
             f"{self._rounds} rounds, {steps} steps, {1 - blocked / elapsed:.0%} of {elapsed:.1f} s spent computing."
         ]
+        for replica, count in sorted(self._left_out.items()):
+            lines.append(f"Replica {replica} was left out of {count} of {self._sync_count} syncs.")
         lines += loop.transport.describe_traffic(steps, self._sums["bytes_sent"])
         # Training is also blocked by waits at validations and saves.
         link_seconds = min(blocked - loop.tuning_seconds - self._sums["wait_seconds"], self._sums["transfer_seconds"])
         return lines + self._slow_replica_advice() + self._link_advice(link_seconds / elapsed)
+
+    def warn_of_lasting_faults(self) -> None:
+        """Warn of each replica that was left out again and again. Call this when the run ends."""
+        for replica, count in sorted(self._left_out.items()):
+            if count >= _OFTEN:
+                warn_on_first_rank(
+                    f"THIS RUN WAS NOT HEALTHY: replica {replica} was excluded from {count} of {self._sync_count} "
+                    "syncs, so the model has not learned that part of its data. Check that replica's data, learning "
+                    "rate and hardware."
+                )
 
     def _slow_replica_advice(self) -> list[str]:
         """Return advice about a slow replica. Sites get none: a slow site only contributes less, and delays nobody."""

@@ -49,6 +49,7 @@ def export(loop: Loop, once: bool) -> tuple[dict[str, Any], list[StateSlice]]:
     pending = {planned.fragment for planned, _ in in_flight}
     weights.buffers.notice_changes()
     local_shares, local_buffers = loop.swap.parked_local or ({}, weights.buffers.read_local())
+    writes = weights.writes.state_dict()
     newly_moving = weights.buffers.changed_frozen - local_buffers.keys()
     slices: list[StateSlice] = []
     scalars: dict[str, dict[str, Any]] = {}
@@ -56,7 +57,7 @@ def export(loop: Loop, once: bool) -> tuple[dict[str, Any], list[StateSlice]]:
         for segment in segments:
             if segment in local_shares:
                 slices += _slices("local", segment, 0, local_shares[segment])
-            elif not loop.finished:
+            elif not loop.finished or writes["shown"]:
                 parts = segment.local_parts(0, len(segment.weights))
                 slices += [StateSlice("local", segment.source_of(span), span.start, part) for span, part in parts]
             for bucket in segment.buckets:
@@ -75,6 +76,7 @@ def export(loop: Loop, once: bool) -> tuple[dict[str, Any], list[StateSlice]]:
     slices += [_brake_slice(b, weights.brakes[b.key]) for b in weights.own_blocks() if b.key in weights.brakes]
     if loop.settings.outer_optimizer is not None:
         scalars = {name: value for part in loop.groups.world.gather_objects(scalars) for name, value in part.items()}
+    own_buffers = {} if loop.finished else weights.buffers.read_frozen(newly_moving) | local_buffers
     values = {
         "steps": loop.steps,
         "synced_at": loop.synced_at,
@@ -89,17 +91,21 @@ def export(loop: Loop, once: bool) -> tuple[dict[str, Any], list[StateSlice]]:
         "scalars": scalars,
         "steps_trained": (list(loop.counters.steps), loop.counters.steps_trained),
         "accepted_movement": loop.transport.guard.accepted,
+        "movement_by_replica": loop.transport.guard.by_replica,
+        "step_history": ([tuple(step) for step in loop.counters.history()], weights.writes.written_size),
+        "sent_buffers": weights.buffers.sent,
         "left_out_at": loop.left_out.left_out_at,
         # These hold the names of this pipeline stage only.
         "by_name": {
             "tracked": {item.name: item.name in weights.trained for s in weights.segments for item in s.parameters},
             "cohorts": dict(weights.unfreeze_groups),
             "global_buffers": weights.buffers.synced_values,
-            "local_buffers": {} if loop.finished else weights.buffers.read_frozen(newly_moving) | local_buffers,
+            "local_buffers": own_buffers | weights.buffers.read_unswapped(),
             "written_buffers": dict(weights.buffers.overrides),
             "pending_buffers": weights.buffers.spread(
                 {name: value for _, result in in_flight for name, value in result.buffers.items()}
             ),
+            **{f"writes/{kind}": named for kind, named in writes.items()},
         },
     }
     return values, slices
@@ -113,6 +119,13 @@ def restore(
     loop: Loop, values: dict[str, Any], read: Reader, outer_keys: list[str], samples: Sequence[int] = ()
 ) -> list[str]:
     """Restore what `export` returned, under any layout. Return descriptions of what could not be carried over."""
+    with loop.writes.ignored():
+        return _restore(loop, values, read, outer_keys, samples)
+
+
+def _restore(
+    loop: Loop, values: dict[str, Any], read: Reader, outer_keys: list[str], samples: Sequence[int]
+) -> list[str]:
     _keep_options(loop, values)
     weights = loop.weights
     settings = loop.settings
@@ -172,25 +185,34 @@ def restore(
     for segment in weights.segments:
         segment.spread()
 
-    stored_buffers = by_name["global_buffers"] | by_name["local_buffers"]
+    stored_buffers = by_name["global_buffers"] | by_name["local_buffers"] | by_name["pending_buffers"]
     misfits = {name for name, value in stored_buffers.items() if not weights.buffers.fits(name, value)}
 
     def usable(named: dict[str, Tensor]) -> dict[str, Tensor]:
         return {name: value.clone() for name, value in weights.buffers.known(named).items() if name not in misfits}
 
+    pending_written = {n: v for n, v in by_name["pending_buffers"].items() if n in weights.tracked - misfits}
+    weights.buffers.sent = None
     weights.buffers.adopt(usable(by_name["global_buffers"] | ({} if keeps_round else by_name["pending_buffers"])))
     if keeps_round:
         written = by_name["written_buffers"]
         written_values = {name: value for name, (value, _) in written.items()}
         weights.buffers.override({name: written[name] for name in usable(written_values)})
         weights.buffers.write_local(usable(by_name["local_buffers"]))
+        weights.buffers.sent = values["sent_buffers"] if values["in_flight"] else None
+    else:
+        weights.writes.write(pending_written)
+        weights.rebase(pending_written.keys())
+    writes = {kind.removeprefix("writes/"): named for kind, named in by_name.items() if kind.startswith("writes/")}
+    weights.writes.load_state_dict(writes if keeps_round else writes | {"written": {}, "shown": {}})
 
     # Only a staged segment has a place for an update in flight.
     stored = values["in_flight"] if keeps_round and weights.is_staged else []
     in_flight = []
     for number, (apply_at, record) in enumerate(stored, start=schedule.syncs_by(steps) - len(stored)):
         sync = SyncReport(**{name: record[name] for name in _SYNC_FIELDS})
-        result = SyncResult(number + 1, sync.step, [sync.fragment], usable(by_name["pending_buffers"]), sync)
+        merged = usable(by_name["pending_buffers"]) | pending_written
+        result = SyncResult(number + 1, sync.step, [sync.fragment], merged, sync)
         in_flight.append((PlannedSync(number, sync.fragment, sync.step, apply_at), CompletedSync(result)))
     oldest = min(values["synced_at"]) if keeps_round else steps
     loop.continue_from(steps, values["synced_at"] if keeps_fragments else [oldest] * schedule.fragments, in_flight)
@@ -199,7 +221,13 @@ def restore(
     since_sync = since_sync if keeps_fragments else [steps - step for step in loop.synced_at]
     loop.counters.restore(values["loss"], samples, since_sync, steps_trained)
     loop.left_out.restore(values["left_out_at"])
-    loop.transport.guard.restore(values["accepted_movement"] if same_schedule else {})
+    history, written_size = values["step_history"]
+    loop.counters.restore_history(history)
+    weights.writes.restore_sizes(written_size)
+    loop.transport.guard.restore(
+        values["accepted_movement"] if same_schedule else {},
+        values["movement_by_replica"] if same_schedule and same_replicas else {},
+    )
 
     unknown = [name for name in by_name["tracked"] if name not in parameters]
     not_restored = {

@@ -74,6 +74,10 @@ class StepTimer:
         """The median step time since the last `take_mean`. Unlike the mean, it ignores a single slow or quick step."""
         return statistics.median_low(self._plain or self._interrupted or [0.0])
 
+    @property
+    def latest(self) -> float:
+        return self.median or self._mean
+
     def take_mean(self) -> float:
         """Return the mean step time since the last call, or the previous mean if no step has ended since."""
         if steps := self._plain or self._interrupted:

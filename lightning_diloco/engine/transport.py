@@ -9,8 +9,8 @@ from lightning_diloco.algorithm.rule import Ending
 from lightning_diloco.algorithm.schedule import PlannedSync
 from lightning_diloco.algorithm.settings import Settings
 from lightning_diloco.engine.meetings import Flag, Header
-from lightning_diloco.weights.buffers import NamedTensors
 from lightning_diloco.weights.global_weights import GlobalWeights
+from lightning_diloco.weights.merging import Changes, NamedTensors
 
 
 class PreemptedError(Exception):
@@ -25,7 +25,7 @@ class Contribution(NamedTuple):
     """What a rank sends in a sync besides the fragment's `G - x`, which the transport reads from the weights."""
 
     header: Header
-    changed_buffers: NamedTensors
+    changes: Changes
     samples: int
     # A checksum of the rank's first batch, or 0 if its data is known to differ from the other ranks' data.
     first_batch: int
@@ -73,6 +73,7 @@ class SyncResult:
     next_sync: int
     step: int
     # The fragments to set to `G`. If the last fragment is among them, the global buffers take the values in `buffers`.
+    # `buffers` also has the means of these fragments' parameters that were written.
     fragments: Collection[int] = ()
     buffers: NamedTensors = field(default_factory=dict)
     sync: SyncReport | None = None

@@ -12,20 +12,24 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_diloco.checkpoint import pickles, random_state, search
+from lightning_diloco.checkpoint import random_state, search
 from lightning_diloco.checkpoint.catalog import KEY
 from lightning_diloco.checkpoint.rank_snapshot import SaveContents
 from lightning_diloco.checkpoint.saver import Saver
 from lightning_diloco.checkpoint.sources import ResumeTarget, SaveSource
 from lightning_diloco.checkpoint.storage_waits import gather_from_storage, on_first_rank
 from lightning_diloco.comm.groups import gather_or_raise, run_or_raise
+from lightning_diloco.comm.parts import Shard
+from lightning_diloco.comm.tensors import local, reshard
 from lightning_diloco.engine.loop import Loop
-from lightning_diloco.engine.meetings import SAVE
+from lightning_diloco.engine.meetings import Flag
 from lightning_diloco.fabric.compat import OpenFabricStrategy
 from lightning_diloco.fabric.run import FabricRun
 from lightning_diloco.fabric.tracking import share_a_tensor
 from lightning_diloco.fabric.wrapper import unwrapped
+from lightning_diloco.migrations import upgrade_fabric_progress
 from lightning_diloco.names import listed
+from lightning_diloco.storage import pickles
 from lightning_diloco.storage.folder import Folder
 from lightning_diloco.storage.records import check_version
 
@@ -62,7 +66,8 @@ class FabricCheckpoints:
         """Save `state`. A run can resume from the save if `state` has all trained models and an optimizer."""
         run = self._run
         models, optimizers = self._synced_keys(state)
-        run.meet(SAVE)
+        with_weights = [key for key, value in state.items() if self._holds_weights(value)]
+        needs_mean = run.meet_to_save(Flag.SAVE if with_weights else Flag.NONE) & Flag.SAVE
         reserved = {KEY, CONTENTS, "optimizer_states"}
         if models not in ([], ["state_dict"]):
             reserved.add("state_dict")
@@ -73,21 +78,22 @@ class FabricCheckpoints:
         is_resumable = bool(optimizers) and has_all_models
         if is_resumable:
             run.start()
-        weights = self._global_weights({key: state[key] for key in models}, filters)
-        others = {key: value for key, value in state.items() if key not in models}
+        with run.weights_to_save() if needs_mean else nullcontext():
+            weights = self._weights_on_first_rank({key: state[key] for key in with_weights}, filters)
+        others = {key: value for key, value in state.items() if key not in with_weights}
         values = run_or_raise(self._world, partial(self._strategy.plain_values, others, filters))
-        self._warn_of_gaps(values, bool(models), bool(optimizers), is_resumable)
+        self._warn_of_gaps(bool(optimizers), is_resumable)
 
         own = {key: value for key, value in values.items() if key not in optimizers}
         # Unless their state is split, the first rank's optimizers go into the file too, so any strategy can load it.
-        is_split = run.loop is not None and run.replica.splits_optimizer
+        is_split = run.loop is not None and (run.replica.splits_optimizer or run.replica.is_sharded)
         main = weights | (own if is_split else values)
         contents = {"version": VERSION, "keys": list(main), "models": models, "optimizers": optimizers}
         main[CONTENTS] = contents
         if models:
-            main["state_dict"] = _joined(weights)
+            main["state_dict"] = _joined({key: named for key, named in weights.items() if key in models})
         to_save = SaveContents(
-            step=run.steps,
+            step=max(run.steps, run.loop.steps if run.loop else 0),
             # The `inspect` and `export` commands read the step from "global_step", as in a Trainer's checkpoint.
             main={"global_step": run.steps} | main,
             settings=(run.loop or run).settings,
@@ -96,6 +102,7 @@ class FabricCheckpoints:
             optimizers=[state[key] for key in optimizers],
             optimizer_states=[state[key].state_dict() for key in optimizers] if is_resumable else None,
             own_entries={},
+            has_whole_weights=True,
             progress=lambda: self._progress(own, self._first_parameter_names(state, models)),
         )
         try:
@@ -103,36 +110,36 @@ class FabricCheckpoints:
         finally:
             self._saver.finish_and_release()
 
-    def _global_weights(self, models: dict[str, Any], filters: dict[str, Any]) -> dict[str, Any]:
-        """Return a host copy of the global weights on the first rank, which writes them, and {} on other ranks."""
-        run = self._run
-        with run.global_weights() if models and run.groups.position.replica == 0 else nullcontext():
-            values = partial(self._strategy.plain_values, models, filters)
-            return run_or_raise(self._world, lambda: {} if self._world.rank else _on_host(values()))
+    def _holds_weights(self, value: Any) -> bool:
+        """Return whether an entry of a state is a model that Fabric has set up, or has tensors of such a model."""
+        models = self._run.tracked.models
+        for model in models:
+            reshard(model)
+        parameters = [parameter for model in models for parameter in model.parameters()]
+        if isinstance(value, nn.Module):
+            return share_a_tensor(value.parameters(), parameters)
+        addresses: set[int] = set()
+        apply_to_collection(value, Tensor, lambda tensor: addresses.add(_address(tensor)), allow_frozen=True)
+        return bool(addresses & set(map(_address, parameters)) - {0})
 
-    def _warn_of_gaps(self, values: dict[str, Any], has_models: bool, has_optimizers: bool, is_resumable: bool) -> None:
-        """Warn if the save lacks something that the user probably expects in it."""
-        loop = self._run.loop
-        if loop is None:
-            return
-        if has_optimizers and not is_resumable:
+    def _weights_on_first_rank(self, entries: dict[str, Any], filters: dict[str, Any]) -> dict[str, Any]:
+        """Return a host copy of these entries on the first rank, which writes them, and {} on other ranks."""
+
+        def read() -> dict[str, Any]:
+            # The first rank's replica must help it gather a sharded model.
+            if self._run.groups.position.replica:
+                return {}
+            values = self._strategy.plain_values(entries, filters)
+            return {} if self._world.rank else _on_host(values)
+
+        return run_or_raise(self._world, read)
+
+    def _warn_of_gaps(self, has_optimizers: bool, is_resumable: bool) -> None:
+        if self._run.loop is not None and has_optimizers and not is_resumable:
             kept = "none of the optimizers' split state" if self._run.replica.splits_optimizer else "no outer state"
             rank_zero_warn(
                 f"This save lacks a model that is being trained, so it holds {kept}, and only the first rank's values. "
                 "To resume exactly, put all models and optimizers into one state."
-            )
-        if has_models and not is_resumable and loop.steps and not max(loop.synced_at):
-            rank_zero_warn(
-                f"No sync has come in the {loop.steps} steps so far, so this save holds the untrained global weights. "
-                "Call `fabric.strategy.finish()` before the last save."
-            )
-        addresses: set[int] = set()
-        apply_to_collection(values, Tensor, lambda tensor: addresses.add(_address(tensor)), allow_frozen=True)
-        shows_local = not loop.finished and loop.swap.parked_local is None
-        if shows_local and addresses & {_address(p) for p in self._run.replica.model.parameters()} - {0}:
-            rank_zero_warn(
-                "This save holds a model's `state_dict()`, which has one replica's local weights. Put the model and "
-                "the optimizer themselves into the state, to save the global weights and all that a resume needs."
             )
 
     def _first_parameter_names(self, state: Mapping[str, Any], models: list[str]) -> dict[str, str]:
@@ -183,7 +190,7 @@ class FabricCheckpoints:
             return self._resume(source, entries, state, apply)
         if KEY in main and (source or not state):
             rank_zero_warn(
-                f"Only the global weights were read from {url}, with no outer state and one replica's optimizers. "
+                f"Only the weights were read from {url}, with no outer state and one replica's optimizers. "
                 f"To resume the run, give `fabric.load` a state with the models and optimizers {listed(needed)}."
             )
         return self._apply(entries, state, apply)
@@ -263,7 +270,7 @@ class FabricCheckpoints:
         source.load_outer_state(loop)
         replica.model.zero_grad()
         source.load_gradients(replica)
-        run.continue_from(source.progress)
+        run.continue_from(upgrade_fabric_progress(source.progress))
         source.warn_of_not_restored(self._world)
 
 
@@ -278,7 +285,11 @@ def _read(folder: Folder, name: str, trusted: bool) -> dict[str, Any]:
 
 def _differing_parameters(model: nn.Module, saved: Mapping[str, Tensor]) -> list[str]:
     named = unwrapped(model).named_parameters()
-    return [name for name, p in named if name in saved and not torch.equal(p, saved[name].to(p))]
+    return [
+        name
+        for name, p in named
+        if name in saved and not torch.equal(local(p), saved[name][Shard.of(p).slices].to(local(p)))
+    ]
 
 
 def _load_groups(key: str, optimizer: Optimizer, saved: list[dict[str, Any]]) -> None:
@@ -318,4 +329,5 @@ def _on_host(values: dict[str, Any]) -> dict[str, Any]:
 
 def _address(tensor: Tensor) -> int:
     """Return the address of a dense, contiguous tensor's data, or 0 for any other tensor."""
+    tensor = local(tensor)
     return tensor.data_ptr() if tensor.layout == torch.strided and tensor.is_contiguous() else 0

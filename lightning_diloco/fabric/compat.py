@@ -1,10 +1,13 @@
 """Every use of Fabric's private names."""
 
+import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from lightning.fabric.accelerators import CPUAccelerator
 from lightning.fabric.strategies import DDPStrategy
+from lightning.fabric.strategies.launchers import _MultiProcessingLauncher
 from lightning.fabric.strategies.strategy import _BackwardSyncControl
 from torch import nn
 from typing_extensions import override
@@ -44,3 +47,20 @@ class OpenFabricStrategy(DDPStrategy):
 def write_counts(model: nn.Module) -> dict[str, int]:
     """Return each parameter's and buffer's version counter, which rises when the tensor is written in place."""
     return {name: tensor._version for name, tensor in (*model.named_parameters(), *model.named_buffers())}
+
+
+def calling_fabric(strategy: object) -> Any:
+    """Return the Fabric that is calling `strategy`, or None. Only the call stack shows it: no strategy is told."""
+    for frame, _ in traceback.walk_stack(None):
+        caller = frame.f_locals.get("self") if frame.f_globals.get("__name__", "").endswith("fabric.fabric") else None
+        if getattr(caller, "_strategy", None) is strategy:
+            return caller
+    return None
+
+
+def adopt_classes(strategy: type, package: Any) -> None:
+    """Make `lightning_fabric`, whose classes are copies of `lightning.fabric`'s, and the strategy accept each other."""
+    package.strategies.DDPStrategy.register(strategy)
+    package.strategies.launchers._MultiProcessingLauncher.register(_MultiProcessingLauncher)
+    # The launcher checks for this class, to keep spawned ranks from sharing the memory of their models.
+    CPUAccelerator.register(package.accelerators.CPUAccelerator)

@@ -1,7 +1,6 @@
 """Starts, steps and ends the outer loop from the calls that a Fabric training loop makes anyway."""
 
 import sys
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from multiprocessing.util import Finalize
@@ -14,20 +13,22 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_diloco.algorithm.settings import Settings
-from lightning_diloco.comm.checksums import checksum
-from lightning_diloco.comm.context import Context
 from lightning_diloco.comm.groups import Groups, gather_or_raise
-from lightning_diloco.comm.tensors import parameters_of
+from lightning_diloco.comm.tensors import local, parameters_of
 from lightning_diloco.engine.front_end import FrontEnd
 from lightning_diloco.engine.loop import Loop
 from lightning_diloco.engine.manual import ManualLoop
-from lightning_diloco.engine.meetings import Flag, Header, OutOfStepError, agreed_flags, meet
+from lightning_diloco.engine.meetings import SAVE, Flag, Header, agreed_flags, meet
 from lightning_diloco.engine.optimizer_checks import check_optimizers
 from lightning_diloco.fabric import bypass
 from lightning_diloco.fabric.compat import write_counts
+from lightning_diloco.fabric.evaluation import Evaluations
+from lightning_diloco.fabric.meetings import ON_UNEVEN, CatchUpToSave, explaining_mismatch, meet_in_replica
+from lightning_diloco.fabric.signals import handlers_deferred
 from lightning_diloco.fabric.tracking import StepCount, TrackedObjects
-from lightning_diloco.patches import replaced
+from lightning_diloco.patches import do_nothing, replaced
 from lightning_diloco.replica.layout import Layout
+from lightning_diloco.replica.placement import private_names
 from lightning_diloco.replica.replica import Replica
 from lightning_diloco.startup import build_loop
 from lightning_diloco.store.options import StoreExchange
@@ -55,7 +56,6 @@ class FabricRun:
         # The step of that checkpoint.
         self._restored_steps = 0
         self._models: list[nn.Module] = []
-        # The loop shares this list, so it also sees the optimizers that are added later.
         self._inner: list[Optimizer] = []
         self._step_count = StepCount()
         self._samples = 0
@@ -63,6 +63,12 @@ class FabricRun:
         self._have_stepped: set[Optimizer] = set()
         self._at_exit: Finalize | None = None
         self._is_stepping = False
+        # The steps that the loop has counted to catch up for a save, and that the script has yet to make.
+        self._steps_ahead = 0
+        self._evaluations = Evaluations()
+        # True from a forward pass with gradients until the next step.
+        self._is_in_iteration = False
+        self.log_metrics: Callable[[dict[str, float], int], None] = do_nothing
 
     @property
     def loop(self) -> Loop | None:
@@ -70,7 +76,7 @@ class FabricRun:
 
     @property
     def steps(self) -> int:
-        return self.loop.steps + self._step_count.uncounted if self.loop else self._restored_steps
+        return self.loop.steps + self._step_count.uncounted - self._steps_ahead if self.loop else self._restored_steps
 
     def meet(self, occasion: str, flags: Flag = Flag.NONE) -> Flag:
         """Check that all ranks have come for the same `occasion`, and return the flags that any of them has set.
@@ -82,6 +88,40 @@ class FabricRun:
         with explaining_mismatch():
             headers = loop.meet(occasion, flags=flags) if loop else meet(Header(occasion, 0), self.groups)
         return agreed_flags(headers)
+
+    def meet_to_save(self, flags: Flag) -> Flag:
+        """Like `meet`, but first bring all replicas to the step of the furthest."""
+        if (loop := self.loop) and not loop.finished and self.groups.topology.replicas > 1:
+            meet_in_replica(SAVE, self.groups.replica)
+            before = loop.steps
+            with explaining_mismatch():
+                CatchUpToSave(loop).run()
+            self._steps_ahead += loop.steps - before
+        return self.meet(SAVE, flags)
+
+    @property
+    def _replicas_differ(self) -> bool:
+        """Whether the replicas of this job hold weights of their own at the moment."""
+        loop = self.loop
+        if loop is None or loop.finished or loop.swap.parked_local is not None or self.groups.topology.replicas == 1:
+            return False
+        return min(loop.synced_at) < loop.steps + self._step_count.uncounted
+
+    def weights_to_save(self) -> AbstractContextManager[None]:
+        """Return a context in which the models hold every replica's steps so far. Call it after `meet_to_save`."""
+        return self._evaluations.for_save(self.loop) if self.loop and self._replicas_differ else nullcontext()
+
+    def around_forward(self) -> AbstractContextManager[None]:
+        """Return the context for a forward pass. In an evaluation, the models hold the weights that a save would."""
+        if torch.is_grad_enabled() or self._is_in_iteration or self.loop is None or not self._replicas_differ:
+            return nullcontext()
+        if all(model.training for model in self._models):
+            return nullcontext()
+        return self._evaluations.for_forward(self.loop, self.steps)
+
+    @property
+    def is_model_parallel(self) -> bool:
+        return self.loop is not None and (self.replica.is_sharded or self.groups.tensor.size > 1)
 
     def update_tracked(self) -> None:
         """Bring the run up to date after a model or an optimizer has been added or changed.
@@ -96,6 +136,9 @@ class FabricRun:
             check_optimizers(later, self.replica.model)
             self.replica.adopt_optimizers(later)
             self._inner += later
+            for optimizer in later:
+                loop.add_optimizer(optimizer)
+            self._follow(loop)
             return
         if loop.finished:
             self.tracked.retire(self._inner)
@@ -106,7 +149,12 @@ class FabricRun:
             )
         self._drop_loop()
 
+    def _follow(self, loop: Loop) -> None:
+        for index, model in enumerate(self.tracked.followers):
+            loop.weights.buffers.follow(f"_followers.{index}.", model)
+
     def _drop_loop(self) -> None:
+        self._steps_ahead = 0
         if self.loop:
             self.loop.close()
         self._cancel_exit_handler()
@@ -120,19 +168,25 @@ class FabricRun:
         self.meet("its first training step")
         self._models = models
         self._inner = self.tracked.inner
-        model = models[0] if len(models) == 1 else nn.ModuleList(models)
+        model = models[0] if len(models) == 1 else _as_one_model(models)
         self.replica = replica = Replica(model, self.layout, self.groups, self.device)
         replica.describe()
         gather_or_raise(self.groups.world, lambda: replica.adopt_optimizers(self._inner))
-        front_end = FrontEnd(gives_all_optimizers=True)
-        loop = build_loop(model, replica.parameters, self._inner, self.groups, self.settings, self.store, front_end)
+        if replica.is_sharded or self.groups.tensor.size > 1:
+            replica.connect()
+        front_end = FrontEnd(gives_all_optimizers=True, broadcast_buffers=self.layout.broadcast_buffers)
+        loop = build_loop(
+            model, replica.parameters, list(self._inner), self.groups, self.settings, self.store, front_end
+        )
+        self._follow(loop)
+        self._evaluations.begin_loop()
         restore = self._restore
         self._restore = None
         self._restored_steps = 0
         if restore:
             restore(loop)
         self.manual_loop = ManualLoop(loop, ON_UNEVEN)
-        self._watch(loop)
+        self._watch()
         if loop.transport.is_site and any("initial_lr" in optimizer.param_groups[0] for optimizer in self._inner):
             rank_zero_warn(
                 "A site that joins late or lags jumps to the run's step, and a scheduler that you step yourself won't "
@@ -158,6 +212,8 @@ class FabricRun:
         if not torch.is_grad_enabled():
             return
         self.start()
+        self._is_in_iteration = True
+        self._evaluations.forget_mean()
         if self._have_stepped:
             meet_in_replica("a forward pass with gradients", self.groups.replica)
         self._have_stepped.clear()
@@ -165,6 +221,16 @@ class FabricRun:
             sizes: list[int] = []
             apply_to_collection(inputs, Tensor, lambda tensor: sizes.extend(tensor.shape[:1]), allow_frozen=True)
             self._samples += sizes[0] if sizes else 1
+
+    def before_backward(self, loss: Tensor) -> None:
+        if loop := self.loop:
+            loop.weights.note_trainable()
+            loop.counters.note_backward(loss)
+
+    def after_backward(self) -> None:
+        if self.is_model_parallel:
+            is_accumulating = any(model.is_accumulating for model in self.tracked.models)
+            self.replica.after_backward(is_accumulating, checks_gradients=False)
 
     def complete_gradients(self, optimizer: Any) -> None:
         if self.groups.data.size > 1:
@@ -174,9 +240,10 @@ class FabricRun:
     @contextmanager
     def stepping(self, optimizer: Optimizer) -> Iterator[None]:
         self._before_step(optimizer)
-        with replaced(self, "_is_stepping", True):
-            yield
-        self._after_step(optimizer)
+        with handlers_deferred():
+            with replaced(self, "_is_stepping", True):
+                yield
+            self._after_step(optimizer)
 
     def refuse_bypass(self, optimizer: Optimizer) -> None:
         """Raise if a tracked model is stepped without Fabric. This runs before every optimizer step in the process."""
@@ -197,7 +264,6 @@ class FabricRun:
         if self.manual_loop and optimizer in self._inner:
             self.manual_loop.require_local_weights("optimizer.step")
             self.complete_gradients(optimizer)
-            self.manual_loop.loop.weights.note_trainable()
 
     def _continue_after_finish(self, loop: Loop) -> None:
         """Continue training after `finish`. If the weights have been changed since, start a new run from them."""
@@ -208,13 +274,15 @@ class FabricRun:
             self._drop_loop()
         else:
             loop.continue_from(loop.steps, loop.synced_at, ())
-            self._watch(loop)
+            self._watch()
 
     def _after_step(self, optimizer: Any) -> None:
         if self.manual_loop is None or optimizer not in self._inner:
             return
         loop = self.manual_loop.loop
         self._have_stepped.add(optimizer)
+        self._is_in_iteration = False
+        self._evaluations.forget_mean()
         if loop.is_ending and not self._step_count.uncounted:
             rank_zero_warn(
                 "Another site has ended the run, so these steps are lost. Leave the loop when "
@@ -224,11 +292,20 @@ class FabricRun:
         self._step(self.manual_loop, self._step_count.add(number, len(self._inner), patience=loop.settings.sync_every))
 
     def _step(self, manual_loop: ManualLoop, steps: int) -> None:
-        if steps:
+        already_counted = min(steps, self._steps_ahead)
+        self._steps_ahead -= already_counted
+        if steps > already_counted:
             manual_loop.loop.counters.add_samples(self._samples or 1)
             self._samples = 0
-            with explaining_mismatch():
-                manual_loop.step(steps)
+            self._advance(manual_loop, lambda: manual_loop.step(steps - already_counted))
+
+    def _advance(self, manual_loop: ManualLoop, action: Callable[[], object]) -> None:
+        """Call a method of the loop, and log the metrics of a round that it ends."""
+        before = manual_loop.metrics
+        with explaining_mismatch():
+            action()
+        if manual_loop.metrics is not before:
+            self.log_metrics(manual_loop.metrics, self.steps)
 
     def finish(self) -> None:
         self.start()
@@ -236,15 +313,19 @@ class FabricRun:
             self.manual_loop.require_local_weights("finish")
             meet_in_replica("`finish`", self.groups.replica)
             self._step(self.manual_loop, self._step_count.take())
-            with explaining_mismatch():
-                self.manual_loop.finish()
+            was_finished = self.manual_loop.loop.finished
+            self._steps_ahead = 0
+            self._advance(self.manual_loop, self.manual_loop.finish)
+            if not was_finished:
+                _print_summary(self.manual_loop)
             self._cancel_exit_handler()
         bypass.stop_checking(self)
 
-    def _watch(self, loop: Loop) -> None:
+    def _watch(self) -> None:
         """Until the run finishes, watch for steps that bypass Fabric, and for an exit without `finish`."""
         bypass.start_checking(self, FabricRun.refuse_bypass)
-        self._at_exit = watch_exit(loop)
+        # Unlike an `atexit` handler, this also runs in forked ranks, and doesn't run in their loaders' workers.
+        self._at_exit = Finalize(None, _leave, args=[self.manual_loop], exitpriority=0)
 
     def _cancel_exit_handler(self) -> None:
         if self._at_exit:
@@ -270,7 +351,8 @@ class FabricRun:
         loop = self.manual_loop.loop
         before = write_counts(self.replica.model)
         loop.settle()
-        yield
+        with loop.writes.ignored():
+            yield
         names = {name for name, count in write_counts(self.replica.model).items() if count != before.get(name)}
         if not names:
             return
@@ -281,11 +363,6 @@ class FabricRun:
             )
         buffers = loop.weights.buffers
         buffers.override({name: (value, False) for name, value in buffers.read_local().items() if name in names})
-        if loop.steps:
-            rank_zero_warn(
-                "Weights were loaded during a run. They are its global weights now, and its outer momentum goes on "
-                "moving them. To keep them as they are, call `fabric.strategy.finish()` before loading."
-            )
 
     def progress(self) -> dict[str, Any]:
         """Return what a resume in the middle of an iteration needs, besides the loop's and the optimizers' state."""
@@ -296,57 +373,29 @@ class FabricRun:
             "samples": list(self.loop.counters.samples),
             "samples_since_step": self._samples,
             "step_count": self._step_count.state_dict(),
-            "gradients": {item.name: item.parameter.grad for item in unused if item.parameter.grad is not None},
+            "steps_ahead": self._steps_ahead,
+            "evaluations": self._evaluations.state_dict(),
+            "gradients": {item.name: local(item.parameter.grad) for item in unused if item.parameter.grad is not None},
         }
 
     def continue_from(self, progress: dict[str, Any]) -> None:
         self._samples = progress["samples_since_step"]
         self._step_count.load_state_dict(progress["step_count"])
+        self._steps_ahead = progress["steps_ahead"]
+        self._evaluations.load_state_dict(progress["evaluations"])
         self._have_stepped.clear()
 
 
-ON_UNEVEN = "Call `optimizer.step()` equally often on every rank, with zeroed gradients where you would skip it."
+def _as_one_model(models: list[nn.Module]) -> nn.Module:
+    joined = nn.ModuleList(models)
+    private = [f"{index}.{name}" for index, model in enumerate(models) for name in private_names(model)]
+    vars(joined)["_ddp_params_and_buffers_to_ignore"] = private
+    return joined
 
 
-def meet_in_replica(occasion: str, replica: Context) -> None:
-    """Raise unless all ranks of the replica have come for the same `occasion`."""
-    if replica.size == 1:
-        return
-    own = checksum(occasion)
-    extremes = torch.tensor([own, -own], device="cpu")
-    replica.all_reduce(extremes, "max").wait()
-    if extremes.sum():
-        occasions = zip(replica.ranks, replica.gather_objects(occasion), strict=True)
-        report = "; ".join(f"rank {rank} reached {reached}" for rank, reached in occasions)
-        raise OutOfStepError(
-            f"A replica's ranks are out of step: {report}. "
-            "They must take the same steps and enter `global_weights()` together. Evaluate under `torch.no_grad()`."
-        )
-
-
-@contextmanager
-def explaining_mismatch() -> Iterator[None]:
-    """Reword an `OutOfStepError` from a meeting of all ranks, so that its advice fits Fabric."""
-    try:
-        yield
-    except OutOfStepError as error:
-        # Keep only the first sentence. The rest is advice for Trainer users.
-        raise OutOfStepError(
-            f"{str(error).partition('. ')[0]}. Make the same calls to Fabric on every rank. {ON_UNEVEN} "
-            "Loops of different lengths must end in `fabric.strategy.finish()`."
-        ) from None
-
-
-def watch_exit(loop: Loop) -> Finalize:
-    """Arrange for `_leave` to run when the process exits.
-
-    Unlike an `atexit` handler, a `Finalize` also runs in forked ranks, and doesn't run in their loaders' workers.
-    """
-    return Finalize(None, _leave, args=[loop], exitpriority=0)
-
-
-def _leave(loop: Loop) -> None:
-    """Close the transport at exit, and warn if the last steps were never synced."""
+def _leave(manual_loop: ManualLoop) -> None:
+    """Close the transport when a script exits without `finish`, and give the run's summary."""
+    loop = manual_loop.loop
     # Closing announces that this site has left, so the job that replaces it doesn't have to wait.
     with closing(loop.transport):
         if hasattr(sys, "last_value"):  # the script has failed
@@ -354,10 +403,10 @@ def _leave(loop: Loop) -> None:
         # The other ranks may need this one for a sync in flight.
         with suppress(RuntimeError):
             loop.settle()
-    if (synced := min(loop.synced_at)) < loop.steps and loop.groups.rank == 0:
-        warnings.warn(
-            f"Training ended at step {loop.steps} without `fabric.strategy.finish()`. The global weights, which "
-            f"`fabric.save` exports, date from step {synced}, and each replica's model holds its own local ones. "
-            "Call it after the loop, unless you mean to resume.",
-            stacklevel=1,
-        )
+        manual_loop.rounds.warn_of_lasting_faults()
+        if not loop.transport.is_site:  # a site's summary needs all its ranks
+            _print_summary(manual_loop)
+
+
+def _print_summary(manual_loop: ManualLoop) -> None:
+    rank_zero_info("\n".join(f"DiLoCo: {line}" for line in manual_loop.rounds.summary()))

@@ -19,7 +19,7 @@ def share_a_tensor(first: Iterable[Tensor], second: Iterable[Tensor]) -> bool:
 class TrackedObjects:
     """The models and optimizers that Fabric has set up.
 
-    Only the models that an optimizer steps are synced. Others, such as a teacher model, stay local to each rank.
+    The models that an optimizer steps go through the outer rule. The others, such as a teacher, are followers.
     """
 
     def __init__(self) -> None:
@@ -41,6 +41,11 @@ class TrackedObjects:
         """The models that a tracked optimizer steps."""
         stepped = [parameter for optimizer in self.optimizers for parameter in parameters_of(optimizer)]
         return [model.module for model in self.models if share_a_tensor(model.parameters(), stepped)]
+
+    @property
+    def followers(self) -> list[nn.Module]:
+        trained = self.trained
+        return [model.module for model in self.models if model.module not in trained]
 
     def has_changed(self, optimizer: Optimizer) -> bool:
         """Return whether this is the optimizer's first step, or its number of parameters has changed.

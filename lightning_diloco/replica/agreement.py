@@ -8,12 +8,15 @@ from torch import nn
 
 from lightning_diloco.comm.context import Context
 from lightning_diloco.comm.tensors import is_dtensor
-from lightning_diloco.replica.placement import persistent_buffers
+from lightning_diloco.replica.placement import private_names, shared_buffers
 
 
-def describe_model(model: nn.Module) -> dict[str, str]:
-    """Describe each parameter and persistent buffer. Raise for tensors that can't be copied between ranks."""
+def describe_model(model: nn.Module, broadcasts_buffers: bool = True) -> dict[str, str]:
+    """Describe each shared parameter and persistent buffer. Raise for tensors that can't be copied between ranks."""
+    private = private_names(model, broadcasts_buffers)
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if name in private:
+            continue
         if nn.parameter.is_lazy(tensor):
             raise ValueError(
                 f"{name} belongs to a lazy module and has no shape yet, so the replicas can't be given equal weights. "
@@ -29,11 +32,10 @@ def describe_model(model: nn.Module) -> dict[str, str]:
     description = {
         f"parameter {name}": f"{tuple(value.shape)} {value.dtype}{'' if value.requires_grad else ', frozen'}"
         for name, value in model.named_parameters()
+        if name not in private
     }
-    buffers = {
-        f"buffer {name}": f"{tuple(value.shape)} {value.dtype}" for name, value in persistent_buffers(model).items()
-    }
-    return description | buffers
+    buffers = shared_buffers(model, broadcasts_buffers)
+    return description | {f"buffer {name}": f"{tuple(value.shape)} {value.dtype}" for name, value in buffers.items()}
 
 
 def differences(first: Mapping[str, Any], second: Mapping[str, Any], labels: Sequence[str], most: int = 5) -> str:

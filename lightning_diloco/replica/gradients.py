@@ -58,8 +58,8 @@ def spread_overflow(parameters: Sequence[Tensor], context: Context) -> None:
             gradient.masked_fill_(overflow, torch.inf)
 
 
-def clip_by_norm(parts: Sequence[GradientShard], limit: float, replica: Context, device: torch.device) -> None:
-    """Scale the gradients so that their norm over the whole model is at most `limit`. Each value counts once."""
+def clip_by_norm(parts: Sequence[GradientShard], limit: float, replica: Context, device: torch.device) -> Tensor:
+    """Scale the gradients so that their norm over the whole model is at most `limit`. Return the norm that they had."""
     squares = [torch.zeros((), dtype=torch.float64, device=device)]
     for part, copies in parts:
         values = part.coalesce().values() if part.is_sparse else part
@@ -70,6 +70,7 @@ def clip_by_norm(parts: Sequence[GradientShard], limit: float, replica: Context,
     factor = (limit / (total.sqrt() + 1e-6)).clamp(max=1)
     for part, _ in parts:
         part.mul_(factor)
+    return total.sqrt().float()
 
 
 def clip_by_value(parts: Sequence[GradientShard], limit: float) -> None:

@@ -21,6 +21,8 @@ class Layout:
     zero1: ZeRO1 | None = None
     tensor_parallel_size: int = 1
     pipeline: Pipeline | None = None
+    # DDP's option. Without it, every buffer stays its rank's own.
+    broadcast_buffers: bool = True
     # The site's number and the count of sites, if each replica is a separate job.
     site: tuple[int, int] | None = None
 

@@ -58,6 +58,18 @@ def persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
     return {name: buffer for name, buffer in model.named_buffers() if name not in transient}
 
 
+def private_names(model: nn.Module, broadcasts_buffers: bool = True) -> set[str]:
+    """Return the names of the parameters and buffers that DDP would leave to each rank."""
+    ignored = set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+    return ignored if broadcasts_buffers else ignored | dict(model.named_buffers()).keys()
+
+
+def shared_buffers(model: nn.Module, broadcasts_buffers: bool) -> dict[str, Tensor]:
+    """Return the persistent buffers that all ranks must agree on."""
+    private = private_names(model, broadcasts_buffers)
+    return {name: buffer for name, buffer in persistent_buffers(model).items() if name not in private}
+
+
 def live_state(model: nn.Module) -> dict[str, Any]:
     """Return a `state_dict` of the model's own tensors, without the filters, copies and casts of overrides or hooks."""
     live = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
@@ -73,13 +85,16 @@ def by_context(items: Iterable[tuple[Context, str, T]]) -> list[tuple[Context, l
 
 
 def describe_parameters(model: nn.Module, groups: Groups, ties: Sequence[Tie] = ()) -> list[LocalParameter]:
-    """Describe the parameters on this rank, each once. Collective over the world."""
+    """Describe the parameters on this rank, each once, without private ones. Collective over the world."""
     reshard(model)
     gather_or_raise(groups.world, lambda: _check_meshes(model, groups))
     gather_or_raise(groups.world, lambda: _check_no_aliases(model))
     tie_of = {name: tie for tie in ties for name in tie.names}
+    private = private_names(model)
     found = {}
     for name, parameter in model.named_parameters():
+        if name in private:
+            continue
         tie = tie_of.get(name, Tie((name,), (groups.position.stage,)))
         found[tie.names[0]] = (parameter, (tie.stages, _replicated_along(parameter)))
     needed = groups.world.gather_objects({key for _, key in found.values()})

@@ -18,6 +18,7 @@ from lightning_diloco.comm.tensors import (
     register_forward_methods,
     reshard,
 )
+from lightning_diloco.names import listed
 from lightning_diloco.replica import gradients
 from lightning_diloco.replica.agreement import describe_model, require_same
 from lightning_diloco.replica.layout import SHARDED, Layout
@@ -30,7 +31,8 @@ from lightning_diloco.replica.placement import (
     align,
     by_context,
     describe_parameters,
-    persistent_buffers,
+    private_names,
+    shared_buffers,
 )
 from lightning_diloco.replica.scope import check_optimizers_in_replica
 from lightning_diloco.replica.ties import TensorAttribute, restore_ties, tensor_attributes
@@ -101,25 +103,25 @@ class Replica:
 
         Call this once the parameters have their final device and dtype.
         """
-        description = run_or_raise(self.groups.world, lambda: describe_model(self.model))
+        description = run_or_raise(self.groups.world, lambda: describe_model(self.model, self.layout.broadcast_buffers))
         require_same("models", description, self.groups.world, self.groups.position.stage)
         split = split_of(self.model)
         self.ties = split.ties if split else []
         self.parameters = describe_parameters(self.model, self.groups, self.ties)
 
-    def connect(self, broadcasts_buffers: bool) -> None:
+    def connect(self) -> None:
         """Give all ranks the first replica's weights, and get ready to step."""
         model = self.model
         split = split_of(self.model)
         groups = self.groups
-        align(self.parameters, list(persistent_buffers(model).values()), groups)
+        align(self.parameters, list(shared_buffers(model, self.layout.broadcast_buffers).values()), groups)
         if split and self.layout.pipeline:
             # List the stages again, because the earlier ones may hold parameters that have since been replaced.
             with split.whole_model():
                 stage = Stage(stages_of(model)[split.stage], model)
             self.runner = PipelineRunner(self.layout.pipeline, stage, groups, self.device, self.parameters, self.ties)
         if self.averages_gradients:
-            self._common_buffers = self._find_common_buffers(split.buffer_ties if split else [], broadcasts_buffers)
+            self._common_buffers = self._find_common_buffers(split.buffer_ties if split else [])
             self._copy_common_buffers()
 
     def whole_model(self) -> AbstractContextManager[None]:
@@ -149,6 +151,10 @@ class Replica:
                 if len({is_dtensor(parameter) for parameter in group["params"]}) > 1 and not self.splits_optimizer:
                     group.update(dict.fromkeys(group.keys() & {"foreach", "fused"}, False))
         if self.layout.zero1 and self.splits_optimizer:
+            if private := private_names(self.model) & dict(self.model.named_parameters()).keys():
+                raise ValueError(
+                    f"ZeRO-1 would average {listed(private)}, which DDP is told to ignore. Remove `zero1`."
+                )
             first_names = {tie.names[0] for tie in self.ties}
             tied = [item.parameter for item in self.parameters if item.name in first_names]
             self._sharded_steps = [
@@ -168,8 +174,11 @@ class Replica:
                 gradients.spread_overflow([item.parameter for item in self.parameters], self.groups.data)
             self._copy_common_buffers()
 
-    def clip_by_norm(self, optimizer: Optimizer, limit: float) -> None:
-        self._clip(optimizer, lambda shards: gradients.clip_by_norm(shards, limit, self.groups.replica, self.device))
+    def clip_by_norm(self, optimizer: Optimizer, limit: float) -> Tensor | None:
+        """Clip, and return the gradients' norm. ZeRO-1 clips only inside the step, and then the result is None."""
+        return self._clip(
+            optimizer, lambda shards: gradients.clip_by_norm(shards, limit, self.groups.replica, self.device)
+        )
 
     def clip_by_value(self, optimizer: Optimizer, limit: float) -> None:
         self._clip(optimizer, lambda shards: gradients.clip_by_value(shards, limit))
@@ -197,22 +206,22 @@ class Replica:
         if self.has_dtensors:
             reshard(self.model)
 
-    def _clip(self, optimizer: Optimizer, clip: Callable[[list[gradients.GradientShard]], None]) -> None:
+    def _clip(self, optimizer: Optimizer, clip: Callable[[list[gradients.GradientShard]], Any]) -> Any:
         step: ShardedStep | None = getattr(optimizer, "sharded_step", None)
         copies: dict[Tensor, int] = {
             item.parameter: (item.holders_in_data_rank if step else item.holders).size for item in self.parameters
         }
 
-        def clip_shards(shards: dict[Tensor, Tensor]) -> None:
-            clip([(shard, copies.get(parameter, 1)) for parameter, shard in shards.items()])
+        def clip_shards(shards: dict[Tensor, Tensor]) -> Any:
+            return clip([(shard, copies.get(parameter, 1)) for parameter, shard in shards.items()])
 
         if step:
             step.before_next_step.append(clip_shards)
-        else:
-            with torch.no_grad():
-                clip_shards({p: local(p.grad) for p in parameters_of(optimizer) if p.grad is not None})
+            return None
+        with torch.no_grad():
+            return clip_shards({p: local(p.grad) for p in parameters_of(optimizer) if p.grad is not None})
 
-    def _find_common_buffers(self, ties: Sequence[Tie], over_data: bool) -> list[tuple[Context, str, str]]:
+    def _find_common_buffers(self, ties: Sequence[Tie]) -> list[tuple[Context, str, str]]:
         """List the buffers that are copied between this replica's ranks.
 
         The source is the first data rank, as under DDP, on the first of the stages that share the buffer.
@@ -222,8 +231,10 @@ class Replica:
         for tie in ties:
             context = self.groups.along("stage", "data", stages=tie.stages)
             found += [(context, tie.names[0], name) for name in tie.names if name in attributes][:1]
-        if over_data and self.groups.data.size > 1:
-            own = persistent_buffers(self.model).keys() - {name for tie in ties for name in tie.names}
+        if self.groups.data.size > 1:
+            own = shared_buffers(self.model, self.layout.broadcast_buffers).keys() - {
+                name for tie in ties for name in tie.names
+            }
             found += [(self.groups.data, name, name) for name in own if not is_dtensor(attributes[name].value)]
         return found
 

@@ -68,6 +68,8 @@ class ShardedStep:
         self._plan: _Plan | None = None
         # Callbacks that get the averaged gradients by parameter. Clipping needs these, and they exist only in the step.
         self.before_next_step: list[Callable[[dict[Tensor, Tensor]], None]] = []
+        # Callbacks for when the parameters are whole again. The optimizer's own hooks see only this rank's shares.
+        self.after_each_step: list[Callable[[], None]] = []
 
         @wraps(self._whole_step)
         def step(_: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
@@ -131,6 +133,8 @@ class ShardedStep:
             plan.shares.gather()
             for part, copy in plan.strided:
                 part.copy_(copy)
+        for callback in self.after_each_step:
+            callback()
         return loss
 
     def _plan_for(self, used: list[Tensor]) -> "_Plan":

@@ -11,6 +11,7 @@ from torch._utils import _flatten_dense_tensors as flatten
 
 from lightning_diloco.comm.buckets import plan_buckets
 from lightning_diloco.comm.context import Context
+from lightning_diloco.comm.tensors import copy_each
 from lightning_diloco.comm.work import Work
 
 # One rank's non-empty shares in a bucket. Each is a tensor's index and a flat range, or None for the whole tensor.
@@ -84,7 +85,7 @@ class ShardPlan:
         def finish() -> None:
             for peer, received in receives.items():
                 if received is not shares[peer][0]:
-                    torch._foreach_copy_(shares[peer], received.split([share.numel() for share in shares[peer]]))
+                    copy_each(shares[peer], received.split([share.numel() for share in shares[peer]]))
 
         context = self._context
         work = Work()

@@ -9,7 +9,7 @@ from lightning_diloco.comm.groups import Groups
 from lightning_diloco.engine.front_end import FrontEnd
 from lightning_diloco.names import listed
 from lightning_diloco.replica.placement import align
-from lightning_diloco.store import version1
+from lightning_diloco.store import version1, version2
 from lightning_diloco.store.bucket.files import RunFiles, probe
 from lightning_diloco.store.bucket.records import FrozenSet, Profile, RunPlan, RunPosition, RunRecord, StateRequest
 from lightning_diloco.store.bucket.slices import RunModel
@@ -67,6 +67,7 @@ class Joining:
         self.base = FrozenBase(weights, self._model, site, ranks, incarnation)
         if run is None:
             run = self._begin(admission, own, profile, front_end.hparams_name, first_step)
+        state.digest = self.base.digest = version2.digest_of(run)
         if run.is_carried_over:
             site.files.use_migrated_folder()
         plan = ranks.on_first(partial(admission.agree_on_plan, run))

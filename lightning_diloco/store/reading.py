@@ -20,6 +20,7 @@ from lightning_diloco.store.bucket.records import RUN
 from lightning_diloco.store.profiles import hyperparameters_in
 from lightning_diloco.store.protocol.lease import living_sites
 from lightning_diloco.store.stored_run import ReadableRun, StoredRun
+from lightning_diloco.weights import extra_state
 
 T = TypeVar("T")
 Url = str | os.PathLike
@@ -96,7 +97,9 @@ def read_global_weights(url: Url, storage_options: Options = None) -> dict[str, 
         is_pairs = model.dtypes[name].is_complex and not values[name].is_complex()
         flat = torch.view_as_complex(values[name].view(-1, 2)) if is_pairs else values[name]
         values[name] = flat.view(model.description["tensors"][name][0]).to(model.dtypes[name])
-    return {key: values[name] for key, name in model.description["keys"].items() if name in values}
+    weights = {key: values[name] for key, name in model.description["keys"].items() if name in values}
+    keys = (key for key in model.description.get("extra_state", ()) if key in values)
+    return weights | {key: extra_state.decode(values[key]) for key in keys}
 
 
 def read_settings(url: Url, storage_options: Options = None) -> dict[str, Any]:

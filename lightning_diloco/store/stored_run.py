@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from lightning_diloco.storage.records import DamagedError
+from lightning_diloco.store import version2
 from lightning_diloco.store.bucket import records
 from lightning_diloco.store.bucket.files import RunFiles
 from lightning_diloco.store.bucket.records import FrozenSet, Profile, RunPosition, RunRecord
@@ -17,7 +18,7 @@ from lightning_diloco.store.protocol.ranks import SingleRank
 from lightning_diloco.store.protocol.transfers import SliceTransfers
 from lightning_diloco.store.tensors import payloads
 from lightning_diloco.store.tensors.run_state import RunState, WholeTensors
-from lightning_diloco.weights.buffers import NamedTensors
+from lightning_diloco.weights.merging import NamedTensors
 
 
 class RunOverview(NamedTuple):
@@ -57,13 +58,12 @@ class ReadableRun(Protocol):
 
 
 class StoredRun:
-    """A run of the current format version."""
-
-    format_version = records.VERSION
+    """A run of format version 2 or later."""
 
     def __init__(self, files: RunFiles, run: RunRecord) -> None:
         self._files = files
         self._run = run
+        self.format_version = run.format_version
         self.model = RunModel(run.model)
         self.profile = run.profile
         self.hparams_name = run.hparams_name
@@ -114,6 +114,7 @@ class StoredRun:
         frozen = self._frozen_values()
         whole = WholeTensors(model, frozen)
         state = RunState(model, ranks, whole.hold, None, torch.device("cpu"))
+        state.digest = version2.digest_of(self._run)
         state.start_from({}, self._run.frozen)
         history = History(files, SliceTransfers(files), ranks, state)
         snapshots = files.snapshots(self._run)

@@ -42,8 +42,8 @@ from lightning_diloco.store.site_log import SiteLog, describe_totals
 from lightning_diloco.store.site_ranks import SiteRanks
 from lightning_diloco.store.tensors.payloads import pack
 from lightning_diloco.tasks import Cancelled
-from lightning_diloco.weights.buffers import NamedTensors
 from lightning_diloco.weights.global_weights import GlobalWeights
+from lightning_diloco.weights.merging import NamedTensors
 from lightning_diloco.weights.segment import Ownership
 
 
@@ -150,7 +150,7 @@ class StoreTransport:
         uploads = Spool()
         segments = self.weights.fragments[planned.fragment]
         moving = {name for segment in segments for name in segment.names if name not in segment.frozen_names}
-        own = contribution._replace(changed_buffers={}), moving, bool(contribution.changed_buffers)
+        own = contribution._replace(changes={}), moving, bool(contribution.changes)
         by_rank = self._ranks.gather(own)
         contributions = [rank_contribution for rank_contribution, _, _ in by_rank]
         moved = state.model.mask(set().union(*(names for _, names, _ in by_rank)))
@@ -164,9 +164,9 @@ class StoreTransport:
             square = self._local_state.encode(state, state.model.sync_slices(moved, head.plan), uploads)
             share_bytes = sum(segment.weights.nbytes for segment in self.weights.segments)
             self._site.transfers.limit_memory(share_bytes, max(uploads.sizes.values(), default=1))
-            changed = self._local_state.whole_buffers(contribution.changed_buffers) if has_changed_buffers else {}
+            changed = self._local_state.whole_changes(contribution.changes) if has_changed_buffers else {}
             if changed:
-                uploads.put(0, pack({"buffer": changed}))
+                uploads.put(0, pack(changed))
             marker = replace(marker, moved=moved, has_buffers=bool(changed))
         sums = self._ranks.gather((len(uploads.sizes), sum(uploads.sizes.values()), square))
         slices, size, square = map(sum, zip(*sums, strict=True))
@@ -296,14 +296,15 @@ class StoreTransport:
         spent = totals - self._reported
         self._reported = totals
         carried = sum(self._ranks.gather(spent["sync bytes up"] + spent["sync bytes down"]))
+        with_loss = [marker for marker in manifest.attending if math.isfinite(marker.loss_sum)]
         paces = {marker.replica: marker.pace for marker in manifest.attending if marker.pace}
         sync = SyncReport(
             self._schedule.fragment_of(manifest.next_sync - 1),
             manifest.step,
             diverged=tuple(sorted(diverged)),
             outliers=tuple(marker.replica for marker in manifest.left_out if marker.exclusion == OUTLIER),
-            loss_sum=sum(member.loss_sum for member in members),
-            loss_count=sum(member.loss_count for member in members),
+            loss_sum=sum(marker.loss_sum for marker in with_loss),
+            loss_count=sum(marker.loss_count for marker in with_loss),
             norm_squared=notes.norm_squared,
             drift_squared=notes.drift_squared,
             bytes_sent=bytes_sent,
@@ -322,7 +323,7 @@ class StoreTransport:
         except (PreemptedError, TimeoutError):
             # The site is about to save, so `x` must catch up with any `G` that has already changed.
             result = self._update_model(self._moved_fragments())
-            self.weights.apply(result.fragments, result.buffers)
+            self.weights.apply(result.fragments, result.buffers, result.step)
             raise
         return self._update_model({*fragments, *self._moved_fragments()})
 
@@ -348,6 +349,7 @@ class StoreTransport:
             fragments = set(range(self._schedule.fragments))
         elif any(self._ranks.gather(bool(buffers))):
             fragments = fragments | {self._schedule.last_fragment}
+        buffers |= self._local_state.own_written(state.take_written())
         self.weights.write_shares(fragments)
         self.weights.take_brakes(state.brakes)
         self._steps_since |= dict.fromkeys(fragments, 0)

@@ -41,10 +41,9 @@ from lightning_diloco.store.protocol.site import Site
 from lightning_diloco.store.protocol.snapshots import SnapshotWriter
 from lightning_diloco.store.stored_run import ReadableRun, RunOverview, StoredValues
 from lightning_diloco.store.tensors import payloads
-from lightning_diloco.store.tensors.digests import digests_of
+from lightning_diloco.store.tensors.digests import DIGEST, Part
 from lightning_diloco.store.tensors.run_state import RunState, WholeTensors, rule_to_replay
-from lightning_diloco.weights import buffers
-from lightning_diloco.weights.buffers import NamedTensors
+from lightning_diloco.weights.merging import AVERAGED, WHOLE, NamedTensors, merge
 from lightning_diloco.weights.segment import outer_dtype
 
 log = logging.getLogger("lightning_diloco")
@@ -60,6 +59,7 @@ class _Version1Record(BucketRecord):
     """A record of version 1. It has a checksum like a current record, but its fields stay a plain dict."""
 
     VERSION: ClassVar[int] = 1
+    OLDEST_VERSION: ClassVar[int] = 1
 
     content: Content
 
@@ -153,7 +153,7 @@ class Version1Run:
         return problems
 
     def head(self, manifest: Content, tracked: Iterable[str] = ()) -> RunPosition:
-        """Convert a manifest of version 1 to a position of version 2."""
+        """Convert a manifest of version 1 to a position of the current version."""
         index = manifest["index"]
         step = manifest["step"]
         ended_by = manifest["ended_by"]
@@ -253,8 +253,17 @@ class Version1Run:
         changed = {name for member_changes in changes for name in member_changes}
         persistent = self.model.description["tensors"].keys()
         kept = (self.frozen() if changed & persistent - state.buffers.keys() else {}) | state.buffers
-        weighted = zip(buffers.with_unchanged(changes, kept), samples, strict=True)
-        merged = buffers.merge(weighted, sum(samples), kept, persistent.__contains__)
+        # Version 1 gave every member a value for each changed buffer, and averaged all persistent floats.
+        first_changes = {name: value for own in reversed(changes) for name, value in own.items()}
+        defaults = {name: kept.get(name, value) for name, value in first_changes.items()}
+        by_kind = (
+            {
+                AVERAGED: {n: v for n, v in (defaults | own).items() if n in persistent},
+                WHOLE: {n: v for n, v in (defaults | own).items() if n not in persistent},
+            }
+            for own in changes
+        )
+        merged, _ = merge(zip(by_kind, samples, strict=True), sum(samples), kept)
         return Version1State(manifest, weights, state.buffers | merged, optimizer)
 
     def _merged_matrices(self, index: int, means: NamedTensors) -> NamedTensors:
@@ -344,7 +353,7 @@ def _convert(
     # No real job has such a high incarnation, and another job that migrates the run is unlikely to draw the same.
     incarnation = 10**9 + int(site.token, 16) % 10**9
     origin = SnapshotWriter(site, ranks, converted, incarnation).upload(head)
-    digests = digests_of(((name, local_reals(value)) for name, value in frozen.items()), ranks)
+    digests = DIGEST.of(((name, Part.whole(value)) for name, value in frozen.items()), ranks)
     _store_frozen(files, old, frozen, FrozenSet(0, 0, 0, old.model.mask(frozen), 0))
     run = RunRecord(dict(old.model.description), origin, digests, profile, is_carried_over=True)
     if not files.create(records.RUN, run.dump()):

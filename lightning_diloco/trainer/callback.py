@@ -3,7 +3,6 @@
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
@@ -41,12 +40,8 @@ class CallbackMixin(AnyCallback):
         _fit(trainer).start_batch(batch)
 
     @override
-    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
-        _fit(trainer).note_backward()
-
-    @override
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
-        _fit(trainer).note_optimizer_step()
+        _fit(trainer).note_optimizer_step(optimizer)
 
     @override
     def on_train_batch_end(

@@ -19,27 +19,10 @@ from lightning_diloco.trainer.compat import trainer_state
 from lightning_diloco.trainer.namespaces import in_both_namespaces
 from lightning_diloco.trainer.stock_callbacks import callbacks_of_type
 
-_TUNE_ELSEWHERE = "rewinds training behind the outer optimizer's back. Run it on one device, and set what it finds"
-_REFUSED = {
-    stock.StochasticWeightAveraging: "would average each replica's local weights. Use `WeightAveraging`",
-    stock.ModelPruning: "would prune each replica's local weights differently. Prune before or after `fit`",
-    stock.SpikeDetection: "makes all ranks meet after every batch. Remove it: a diverged replica is left out anyway",
-    stock.BatchSizeFinder: _TUNE_ELSEWHERE,
-    stock.LearningRateFinder: _TUNE_ELSEWHERE,
-}
-
 
 def check_trainer(trainer: Trainer) -> None:
-    for kind, reason in _REFUSED.items():
-        if callbacks := callbacks_of_type(trainer, kind):
-            raise ValueError(f"DiLoCo can't train with `{type(callbacks[0]).__name__}`: it {reason}.")
     if type(trainer.strategy.checkpoint_io) not in in_both_namespaces(TorchCheckpointIO):
         rank_zero_warn("DiLoCo writes checkpoints through fsspec itself, and ignores the CheckpointIO plugin.")
-    if trainer_state.validates_by_clock(trainer):
-        raise ValueError(
-            "DiLoCo can't use a duration as `val_check_interval`: each rank would go by its own clock. "
-            "Give a number of batches, best a multiple of `sync_every`."
-        )
 
 
 def check_model(replica: Replica, spawns: bool, was_built_empty: bool) -> None:
@@ -80,10 +63,11 @@ def check_layout_can_train(replica: Replica, trainer: Trainer, sync_batchnorm: b
             "`sync_batchnorm` would replace modules that a pipeline or FSDP2 has taken over. In `configure_model`, "
             'call `nn.SyncBatchNorm.convert_sync_batchnorm(self, self.device_mesh.get_group("data_parallel"))` instead.'
         )
-    if replica.is_sharded and (averagers := callbacks_of_type(trainer, stock.WeightAveraging)):
+    need_whole_model = stock.WeightAveraging, stock.StochasticWeightAveraging, stock.ModelPruning
+    if replica.is_sharded and (refused := callbacks_of_type(trainer, *need_whole_model)):
         raise ValueError(
-            f"`{type(averagers[0]).__name__}` needs the whole model on one rank, so it can't be used with {SHARDED}. "
-            "Remove it, and average checkpoints from `load_global_weights` instead."
+            f"`{type(refused[0]).__name__}` needs the whole model on one rank, so it can't be used with {SHARDED}. "
+            "Remove it, and work on checkpoints from `load_global_weights` instead."
         )
 
 

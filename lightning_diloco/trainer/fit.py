@@ -12,10 +12,12 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_diloco.algorithm.settings import Settings
 from lightning_diloco.checkpoint import random_state
 from lightning_diloco.checkpoint.sources import CheckpointSource
+from lightning_diloco.comm.tensors import parameters_of
 from lightning_diloco.engine.front_end import FrontEnd
 from lightning_diloco.engine.loop import Loop
 from lightning_diloco.engine.meetings import SAVE, Flag
@@ -96,10 +98,13 @@ class Fit:
         self._training_rng: dict[str, Any] | None = None
 
     @contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self, is_searching: Callable[[], bool]) -> Iterator[None]:
+        """Span the call of `fit`. `is_searching` tells whether the learning rate finder has taken the Trainer over."""
         with self._until_return:
             self._until_return.enter_context(self._preemption.handling_signals())
-            self._until_return.enter_context(Patch.TRAINER_SAVE.surround(self._trainer, self._saving))
+            self._until_return.enter_context(
+                Patch.TRAINER_SAVE.surround(self._trainer, lambda: nullcontext() if is_searching() else self._saving())
+            )
             yield
 
     def setup(self, replica: Replica, saves: Saves, source: CheckpointSource | None) -> None:
@@ -168,7 +173,7 @@ class Fit:
         self.loop = loop = build_loop(
             replica.model,
             replica.parameters,
-            trainer.optimizers,
+            list(trainer.optimizers),
             replica.groups,
             self._settings,
             self._store,
@@ -190,7 +195,9 @@ class Fit:
         module = self._trainer.lightning_module
         return FrontEnd(
             requests=self._requests,
-            gives_all_optimizers=module.automatic_optimization,
+            # Where `configure_optimizers` returns None, Lightning puts in an optimizer without parameters.
+            gives_all_optimizers=any(map(parameters_of, trainer.optimizers)),
+            broadcast_buffers=self._replica.layout.broadcast_buffers,
             hyperparameters=module.hparams,
             hparams_name=getattr(module, "_hparams_name", None),
             first_global_step=lambda: self._first_global_step if module.automatic_optimization else None,
@@ -221,7 +228,12 @@ class Fit:
         self._preemption.begin(loop, self._saves)
 
     def _requests(self) -> Flag:
-        return self._preemption.requests | self._saves.requests() | self._lockstep.stop_request()
+        flags = self._preemption.requests | self._saves.requests() | self._lockstep.stop_request()
+        return flags | Flag.VALIDATE if trainer_state.is_validation_due_by_clock(self._trainer) else flags
+
+    @property
+    def is_validation_agreed(self) -> bool:
+        return bool(self._agreed_flags & Flag.VALIDATE)
 
     def epoch_start(self) -> AbstractContextManager[None]:
         """Return the context for the `on_train_epoch_start` hooks, which a resumed epoch doesn't run again."""
@@ -255,12 +267,15 @@ class Fit:
             checks.check_batch_is_common(self._replica, batch)
             self._report.print_layout(batch)
 
-    def note_backward(self) -> None:
+    def note_backward(self, loss: Tensor) -> None:
         self._progress.note_backward()
-
-    def note_optimizer_step(self, *_: Any) -> None:
-        self._has_stepped = True
         self.loop.weights.note_trainable()
+        if not self._trainer.lightning_module.automatic_optimization:
+            self.loop.counters.note_backward(loss)
+
+    def note_optimizer_step(self, optimizer: Optimizer, *_: Any) -> None:
+        self._has_stepped = True
+        self.loop.add_optimizer(optimizer)
 
     def end_batch(self, outputs: Any, batch: Any) -> None:
         trainer = self._trainer
@@ -395,7 +410,7 @@ class Fit:
                 self._scores.watch_schedulers()
                 self._scores.start_validation(self.loop.settings.sync_every)
                 self._validated_at = self.loop.steps
-                with self._hook_weights.global_weights("validation", is_validation=True):
+                with self._hook_weights.global_weights("validation"):
                     yield
                 self._lockstep.agree_on_stopping("the step after validation")
         self._training_rng = None
@@ -439,7 +454,7 @@ class Fit:
 
     def after_training(self) -> None:
         self._saves.saver.wait()
-        self._hook_weights.check_ranks_agree()
+        self._hook_weights.check_ranks_agree(self._replica.layout.broadcast_buffers)
         self._training_rng = random_state.capture(self._replica.device)
 
     @contextmanager

@@ -12,7 +12,7 @@ from lightning_diloco.comm.tensors import local, reshard
 from lightning_diloco.engine.loop import Loop
 from lightning_diloco.engine.meetings import Flag, Header, agreed_flags
 from lightning_diloco.names import listed
-from lightning_diloco.replica.placement import persistent_buffers
+from lightning_diloco.replica.placement import shared_buffers
 
 _LIKELY_CAUSE = (
     "The likely cause is a callback or hook that swaps in weights of its own, such as an EMA, which has followed one "
@@ -25,12 +25,11 @@ class HookWeights:
         self._loop = loop
         # How often a hook has replaced the global weights.
         self.rewrites = rewrites
-        self._is_validating = False
         # A checksum of the weights that hooks have swapped in for this validation, or 0 if they swapped in none.
         self._scored_fingerprint = 0
 
     @contextmanager
-    def global_weights(self, hooks: str, is_validation: bool = False, survives_errors: bool = False) -> Iterator[None]:
+    def global_weights(self, hooks: str, survives_errors: bool = False) -> Iterator[None]:
         """Put the global weights into the model while hooks run. Every rank must enter this context.
 
         `hooks` names the hooks in messages. `survives_errors` is for a call after whose error training may go on.
@@ -39,7 +38,6 @@ class HookWeights:
         if loop.finished or loop.swap.parked_local is not None:
             yield
             return
-        self._is_validating = is_validation
         self._scored_fingerprint = 0
         with loop.global_weights(survives_errors):
             yield
@@ -47,15 +45,9 @@ class HookWeights:
             flags = Flag.WEIGHTS_WRITTEN if written else Flag.NONE
             headers = loop.meet(f"the end of {hooks}", flags=flags, fingerprint=self._scored_fingerprint)
             self._check_scored_alike(headers)
-            if is_written := bool(agreed_flags(headers) & Flag.WEIGHTS_WRITTEN):
+            if agreed_flags(headers) & Flag.WEIGHTS_WRITTEN:
                 self._keep_written(written, hooks)
-            if is_written or not is_validation:
-                loop.swap.keep_written_buffers()
-            elif undone := loop.weights.buffers.written():
-                rank_zero_warn(
-                    f"Validation wrote to the buffers {listed(undone)}. That is undone when it ends, so that it can't "
-                    "change training. Write them in `on_train_epoch_end`, or keep such values in attributes."
-                )
+            loop.swap.keep_written_buffers()
 
     def note_scored(self) -> None:
         """Record a checksum of any weights that hooks have swapped in. Call it at a validation's first batch."""
@@ -68,10 +60,10 @@ class HookWeights:
 
         Weights that were swapped in only for validation don't count.
         """
-        written = set() if self._scored_fingerprint else self._loop.swap.written()
-        if written or not self._is_validating:
-            self._loop.swap.keep_written_buffers()
-        return written
+        if self._scored_fingerprint:
+            return set()
+        self._loop.swap.keep_written_buffers()
+        return self._loop.swap.written()
 
     def _check_scored_alike(self, headers: list[Header]) -> None:
         size = self._loop.groups.topology.ranks_per_replica
@@ -82,7 +74,7 @@ class HookWeights:
         """Keep the weights that hooks have written.
 
         They become the global weights if all ranks wrote the same values and the run allows it.
-        Otherwise they count as local weights.
+        Otherwise they count as local weights, and the next sync takes their mean.
         """
         loop = self._loop
         by_rank = loop.groups.world.gather_objects(written)
@@ -92,11 +84,7 @@ class HookWeights:
         loop.swap.keep_as_local(set().union(*(by_rank[rank] for rank in loop.groups.replica.ranks)))
         self.rewrites += is_global
         if not is_global:
-            reason = "The ranks wrote different values" if differing else "One site can't replace the global weights"
-            rank_zero_warn(
-                f"{listed(names)} were written to in {hooks}. {reason}, so they count as local weights: the next sync "
-                "averages the change and passes it through the outer optimizer."
-            )
+            loop.writes.add(names)
         elif min(loop.synced_at) < loop.steps:
             rank_zero_warn(
                 f"{listed(names)} were written to in {hooks}, in the middle of a round. They are the global weights "
@@ -104,12 +92,12 @@ class HookWeights:
                 "or in `on_train_batch_end`."
             )
 
-    def check_ranks_agree(self) -> None:
+    def check_ranks_agree(self, broadcast_buffers: bool) -> None:
         weights = self._loop.weights
         reshard(weights.model)
         stage = self._loop.groups.position.stage
         suffix = f" (stage {stage})" if stage else ""
-        buffers = {name + suffix: buffer for name, buffer in persistent_buffers(weights.model).items()}
+        buffers = {name + suffix: buffer for name, buffer in shared_buffers(weights.model, broadcast_buffers).items()}
         if differing := self._differing({item.name: item.parameter for item in weights.parameters} | buffers):
             rank_zero_warn(f"After `fit` the ranks hold different values of {listed(differing)}. {_LIKELY_CAUSE}")
 

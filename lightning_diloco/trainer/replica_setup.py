@@ -1,7 +1,6 @@
 """Builds a rank's part of a replica from a LightningModule."""
 
 from lightning.pytorch import LightningModule
-from torch import nn
 
 from lightning_diloco.checkpoint.sources import CheckpointSource
 from lightning_diloco.comm.groups import Groups, gather_or_raise
@@ -30,14 +29,14 @@ def prepare_replica(
     if module.trainer.state.fn == "fit":
         checks.check_layout_can_train(replica, module.trainer, strategy.syncs_batchnorm)
         if strategy.syncs_batchnorm and groups.data.size > 1:
-            nn.SyncBatchNorm.convert_sync_batchnorm(module)
+            strategy.convert_batchnorm(module)
     replica.cut(tied, _step_methods(module))
     strategy.precision_plugin.convert_module(module)
     strategy.model_to_device()
     replica.describe()
     if source is not None:
         gather_or_raise(groups.world, lambda: source.load_weights(replica, module.strict_loading))
-    replica.connect(broadcasts_buffers=strategy.ddp_options.get("broadcast_buffers") is not False)
+    replica.connect()
 
 
 def _step_methods(module: LightningModule) -> list[str]:

@@ -41,7 +41,7 @@ class Report:
         if loop.transport.replicas > 1:
             rank_zero_info(
                 "DiLoCo: unlike under DDP, each replica clips its own gradients, `sync_dist` in a training step covers "
-                "one replica, and buffers are averaged."
+                "one replica, and BatchNorm's statistics are averaged."
             )
         # Start timing only now, so that the wait for the slowest loader's first batch isn't counted against the link.
         self._metrics.start_clocks()
@@ -54,3 +54,4 @@ class Report:
 
     def print_summary(self) -> None:
         rank_zero_info("\n".join(f"DiLoCo: {line}" for line in self._metrics.summary()))
+        self._metrics.warn_of_lasting_faults()

@@ -11,6 +11,8 @@ from lightning.pytorch.callbacks import (
     Checkpoint,
     EarlyStopping,
     ModelCheckpoint,
+    ModelPruning,
+    StochasticWeightAveraging,
     Timer,
     WeightAveraging,
 )
@@ -21,7 +23,7 @@ from lightning_diloco.trainer.compat import callbacks as private
 from lightning_diloco.trainer.namespaces import counterpart, in_both_namespaces
 
 _STOCK_PACKAGES = ("lightning", "pytorch_lightning", "lightning_diloco")
-_CALLBACKS_THAT_USE_WEIGHTS = (WeightAveraging, BaseFinetuning)
+_CALLBACKS_THAT_USE_WEIGHTS = (WeightAveraging, StochasticWeightAveraging, ModelPruning, BaseFinetuning)
 
 
 def callbacks_of_type(trainer: Trainer, *kinds: type) -> list[Any]:

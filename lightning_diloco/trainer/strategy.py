@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import LearningRateFinder
 from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_warn
@@ -17,7 +18,6 @@ from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import override
 
 from lightning_diloco.algorithm.settings import OptimizerCallable, Settings
-from lightning_diloco.checkpoint import pickles
 from lightning_diloco.checkpoint.optimizers import note_whole_order
 from lightning_diloco.checkpoint.rank_snapshot import SaveContents
 from lightning_diloco.checkpoint.saver import Saver
@@ -40,9 +40,11 @@ from lightning_diloco.replica.scope import modules_in_replica
 from lightning_diloco.replica.ties import TensorAttribute, tied_attributes
 from lightning_diloco.replica.zero1 import ZeRO1
 from lightning_diloco.startup import connect_ranks
+from lightning_diloco.storage import pickles
 from lightning_diloco.storage.folder import split_url
 from lightning_diloco.store.options import StoreExchange, check_exchange
-from lightning_diloco.trainer import checks, replica_setup, signals, slurm
+from lightning_diloco.strategy_names import register_names
+from lightning_diloco.trainer import checks, hints, ray_train, replica_setup, signals, slurm
 from lightning_diloco.trainer.backward import Backward
 from lightning_diloco.trainer.callback import CallbackMixin, DiLoCoCallback
 from lightning_diloco.trainer.compat import loops, trainer_state
@@ -51,6 +53,7 @@ from lightning_diloco.trainer.fit import Fit, Phase
 from lightning_diloco.trainer.folders import Folders
 from lightning_diloco.trainer.namespaces import PUBLIC_MODULE, namespace_of
 from lightning_diloco.trainer.preemption import while_spawning
+from lightning_diloco.trainer.rate_search import RateSearch
 from lightning_diloco.trainer.saves import Saves
 from lightning_diloco.trainer.stock_callbacks import callbacks_of_type
 
@@ -58,7 +61,17 @@ T = TypeVar("T")
 # The entries of Lightning's checkpoint that hold weights.
 _WEIGHTS = ("state_dict", "current_model_state")
 # The attributes that exist only in the ranks' processes, and are left out of a pickle.
-_PER_PROCESS = ("_groups", "_saver", "_folders", "_source", "_replica", "_backward", "_fit", "_is_in_entry_point")
+_PER_PROCESS = (
+    "_groups",
+    "_saver",
+    "_folders",
+    "_source",
+    "_replica",
+    "_backward",
+    "_fit",
+    "_is_in_entry_point",
+    "_loops",
+)
 
 
 class StrategyMixin(OpenDDPStrategy):
@@ -104,6 +117,7 @@ class StrategyMixin(OpenDDPStrategy):
     _backward: Backward
     _fit: Fit | None = None
     _is_in_entry_point = False
+    _has_gathered_in_replica = False
 
     def __init__(
         self,
@@ -154,6 +168,7 @@ class StrategyMixin(OpenDDPStrategy):
             zero1=zero1,
             tensor_parallel_size=tensor_parallel_size,
             pipeline=pipeline,
+            broadcast_buffers=kwargs.get("broadcast_buffers") is not False,
             site=(exchange.replica, exchange.replicas) if exchange else None,
         )
         check_timeout(timeout)
@@ -168,15 +183,13 @@ class StrategyMixin(OpenDDPStrategy):
         self._was_built_empty = False
         self._tied_before_sharding: list[list[TensorAttribute]] = []
         self._until_teardown = ExitStack()
+        self._search = RateSearch()
 
     @classmethod
     @override
     def register_strategies(cls, strategy_registry: Any) -> None:
         """Register the names for `Trainer(strategy=...)` with the registry of either namespace."""
-        strategy_registry.register("diloco", cls, description="DiLoCo: local steps, rare syncs", override=True)
-        strategy_registry.register(
-            "diloco_auto", cls, description="DiLoCo, tuned to the link", override=True, tune=True
-        )
+        register_names(strategy_registry, cls)
 
     def __repr__(self) -> str:
         # The other namespace's Trainer prints this when it refuses the strategy.
@@ -245,7 +258,13 @@ class StrategyMixin(OpenDDPStrategy):
 
     @property
     def topology(self) -> Topology:
-        return self.layout.topology(self.num_nodes, self.world_size // self.num_nodes)
+        nodes = ray_train.node_count(self.world_size) if ray_train.is_in_use(self) else self.num_nodes
+        return self.layout.topology(nodes, self.world_size // nodes)
+
+    @property
+    @override
+    def root_device(self) -> torch.device:
+        return ray_train.device() if ray_train.is_in_use(self) else super().root_device
 
     @property
     def groups(self) -> Groups:
@@ -279,8 +298,9 @@ class StrategyMixin(OpenDDPStrategy):
             if trainer.state.fn == TrainerFn.FITTING:
                 self._fit = Fit(trainer, self.settings, self.exchange)
                 self._saver = None
-                stack.enter_context(loops.calling_fit(trainer, self._fit))
-                stack.enter_context(self._fit.running())
+                self._loops = stack.enter_context(ExitStack())
+                self._loops.enter_context(loops.calling_fit(trainer, self._fit))
+                stack.enter_context(self._fit.running(is_searching=lambda: self._search.is_on))
             stack.callback(self._until_teardown.close)  # so that patches end in order, also after an error
             try:
                 yield
@@ -322,8 +342,22 @@ class StrategyMixin(OpenDDPStrategy):
         if self._is_fitting:
             gather_or_raise(world, lambda: checks.check_trainer(trainer))
             require_same("Trainer options", checks.describe_trainer(trainer), world)
+            for finder in callbacks_of_type(trainer, LearningRateFinder):
+                self._until_teardown.enter_context(Patch.RATE_SEARCH.surround(finder, self._searching_for_rate))
         self._saver = self._saver or Saver(world, self.timeout)
         self._folders = Folders(trainer, self.layout, world, self._saver)
+
+    @contextmanager
+    def _searching_for_rate(self) -> Iterator[None]:
+        """Let each replica train by itself, in Lightning's own loops."""
+        trainer = self.module.trainer
+        self._loops.close()
+        try:
+            with self._search.running():
+                yield
+        finally:
+            self._loops.enter_context(loops.calling_fit(trainer, self.current_fit))
+        trainer_state.set_up_data_again(trainer)
 
     @override
     @contextmanager
@@ -340,8 +374,8 @@ class StrategyMixin(OpenDDPStrategy):
     @contextmanager
     def model_sharded_context(self) -> Iterator[None]:
         self._tied_before_sharding += tied_attributes(self.module)
-        # Several ranks may be about to shard a model that doesn't fit one device.
-        with torch.device("cpu") if self.topology.ranks_per_replica > 1 else nullcontext():
+        # A model that is about to be split may not fit one device.
+        with torch.device("cpu") if self.layout.model_parallel_size > 1 else nullcontext():
             yield
 
     @override
@@ -369,7 +403,10 @@ class StrategyMixin(OpenDDPStrategy):
     def _wrap_in_ddp(self) -> DistributedDataParallel:
         self.model = self.module
         self.ddp_options["process_group"] = self.groups.data.group
-        super().configure_ddp()
+        self.forget_static_graph()
+        # A new wrapper broadcasts the weights, which is not the user's doing.
+        with self.loop.writes.ignored() if self.loop else nullcontext():
+            super().configure_ddp()
         assert isinstance(self.model, DistributedDataParallel)
         return self.model
 
@@ -418,12 +455,15 @@ class StrategyMixin(OpenDDPStrategy):
 
     @override
     def on_train_start(self) -> None:
-        self.current_fit.start_training()
-        self._until_teardown.enter_context(modules_in_replica(self.module, self.groups))
-        self._source = None
+        super().on_train_start()
+        if not self._search.is_on:
+            self.current_fit.start_training()
+            self._until_teardown.enter_context(modules_in_replica(self.module, self.groups))
+            self._source = None
 
     @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        super().on_train_batch_start(batch, batch_idx)
         self._backward.start_batch(batch_idx)
 
     @override
@@ -433,12 +473,26 @@ class StrategyMixin(OpenDDPStrategy):
             yield
 
     @override
+    def pre_backward(self, closure_loss: Tensor) -> None:
+        super().pre_backward(closure_loss)
+        if self._fit is not None and self._fit.has_loop and not self._search.is_on:
+            self._fit.note_backward(closure_loss)
+
+    @override
     def post_backward(self, closure_loss: Tensor) -> None:
+        super().post_backward(closure_loss)
         self._backward.complete()
 
     @override
     def on_train_end(self) -> None:
-        self.current_fit.after_training()
+        super().on_train_end()
+        if not self._search.is_on:
+            self.current_fit.after_training()
+
+    @override
+    def on_exception(self, exception: BaseException) -> None:
+        super().on_exception(exception)
+        hints.add_hint(exception, self._has_gathered_in_replica)
 
     @override
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -505,6 +559,7 @@ class StrategyMixin(OpenDDPStrategy):
             return super().all_gather(tensor, group, sync_grads)
         context = self._data_ranks()
         if context.size < self.groups.all_data.size:
+            self._has_gathered_in_replica = True
             rank_zero_warn(
                 "`all_gather` in a training step covers one replica, so a loss that is built on it sees fewer samples "
                 "than under DDP. Raise `ranks_per_replica` or the batch size if that matters."
@@ -524,7 +579,7 @@ class StrategyMixin(OpenDDPStrategy):
 
     @override
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        if self.loop is None or self.loop.finished:
+        if self.loop is None or self.loop.finished or self._search.is_on:
             return super().lightning_module_state_dict()
         with self.groups.opened():
             self.meet("a save")
@@ -534,6 +589,9 @@ class StrategyMixin(OpenDDPStrategy):
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         """Write a save. By now `Fit._saving` has begun, and Lightning has collected `checkpoint`."""
+        if self._search.is_on:
+            self._search.keep(checkpoint)
+            return
         if self._groups is not None:
             with self.groups.opened():
                 self.saver.save(self._contents_of(checkpoint), os.fspath(filepath), storage_options)
@@ -569,11 +627,15 @@ class StrategyMixin(OpenDDPStrategy):
 
     @override
     def remove_checkpoint(self, filepath: Any) -> None:
+        if self._search.is_on:
+            return
         with self.groups.opened():
             self.saver.remove(os.fspath(filepath))
 
     @override
     def open_checkpoint(self, path: str | None, weights_only: bool | None) -> str | None:
+        if self._search.is_on:
+            return path
         found = self._folders.resolve(path)
         if found is None:
             return None
@@ -590,6 +652,8 @@ class StrategyMixin(OpenDDPStrategy):
 
     @override
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        if self._search.is_on:
+            return self._search.checkpoint
         if self._source is not None and self._source.url == checkpoint_path:
             return self._source.checkpoint
         locate = self._saver.folder if self._saver else split_url
@@ -598,11 +662,14 @@ class StrategyMixin(OpenDDPStrategy):
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         # A `CheckpointSource` loads its weights later, in `setup`, when the parameters have their device and dtype.
-        if self._source is None:
+        if self._source is None or self._search.is_on:
             super().load_model_state_dict(checkpoint, strict)
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        if self._search.is_on:
+            super().load_optimizer_state_dict(checkpoint)
+            return
         source = _ready(self._source)
         replica = _ready(self._replica)
         if source.uncounted_steps:

@@ -17,19 +17,19 @@ def _peak(tensor: Tensor) -> float:
 
 
 class OptimizedParameters:
-    """Tells whether some optimizer steps a parameter, or ever has. Groups may be added during training."""
+    """Knows the parameters that some optimizer steps, or ever has. Groups may be added during training."""
 
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
         self._optimizers = optimizers
         self._ids: set[int] = set()
         self._count = 0
 
-    def __call__(self, parameter: Tensor) -> bool:
+    def ids(self) -> set[int]:
         groups = [group["params"] for optimizer in self._optimizers for group in optimizer.param_groups]
         if (count := sum(map(len, groups))) != self._count:
             self._count = count
             self._ids = self._ids | {id(tensor) for group in groups for tensor in group}
-        return id(parameter) in self._ids
+        return self._ids
 
 
 class FrozenWatch:

@@ -1,8 +1,7 @@
 """A model's global weights, by fragment."""
 
 import math
-import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -15,11 +14,13 @@ from lightning_diloco.algorithm.rule import Rule
 from lightning_diloco.algorithm.settings import Settings
 from lightning_diloco.comm.groups import Groups
 from lightning_diloco.comm.tensors import local_reals, reshard
-from lightning_diloco.names import listed
-from lightning_diloco.replica.placement import LocalParameter
+from lightning_diloco.replica.placement import LocalParameter, private_names
 from lightning_diloco.weights.assignment import Block, BlockKey, assign_blocks, blocks_of
-from lightning_diloco.weights.buffers import Buffers, NamedTensors
+from lightning_diloco.weights.buffers import Buffers
+from lightning_diloco.weights.frozen import OptimizedParameters
+from lightning_diloco.weights.merging import WRITTEN, Changes, NamedTensors
 from lightning_diloco.weights.segment import Ownership, Segment, outer_dtype
+from lightning_diloco.weights.writes import Writes
 
 
 class GlobalWeights:
@@ -43,7 +44,9 @@ class GlobalWeights:
         self._ownership = ownership
         self.codec = CODECS[settings.compression]()
         self.rule = settings.rule
-        self.buffers = Buffers(model, groups.data)
+        self.buffers = Buffers(model, {item.name: item.parameter for item in parameters}, groups.data)
+        self.writes = Writes()
+        self._replica = groups.replica
         self._workspace = Workspace()
         # Fragments are planned on the unsplit model, so that a replica's layout doesn't change the result.
         sizes: dict[bool, dict[str, int]] = {True: {}, False: {}}
@@ -56,7 +59,8 @@ class GlobalWeights:
         self.trainable_bytes = sum(sizes[True].values())
         self._sizes = sizes[True], sizes[False]
         self.fragment_of = self.schedule.assign_fragments(*self._sizes)
-        self._is_optimized: Callable[[Tensor], bool] = lambda _: True
+        # None if the optimizers are not all known. Any parameter that requires a gradient then counts as trained.
+        self._optimized: OptimizedParameters | None = None
         self.is_first_replica = groups.position.replica == 0
         self.reset()
 
@@ -75,10 +79,13 @@ class GlobalWeights:
         self.brakes: dict[BlockKey, Tensor] = {}
         # The parameters that have been trainable at some step since their fragment was last sent.
         self.trained = set(trained)
+        self._idle = list(self.parameters)
         # Parameters that were unfrozen together share segments.
         # A resumed run must form the same segments, so that it rounds in the same way.
         self.unfreeze_groups: dict[str, int] = {}
-        wanted = [item for item in self.parameters if self._is_trainable(item) or item.name in also]
+        trainable = set(self._trainable(self.parameters))
+        wanted = [item for item in self.parameters if item in trainable or item.name in also]
+        self.writes.parameters = {}
         group_of = {item.name: (unfreeze_groups or {}).get(item.name, 0) for item in wanted}
         for unfreeze_group in sorted(set(group_of.values())):
             self._track([item for item in wanted if group_of[item.name] == unfreeze_group])
@@ -88,7 +95,8 @@ class GlobalWeights:
 
     def take_over(self, previous: "GlobalWeights") -> None:
         """Continue from `previous` in this layout. The model must hold the previous `G`, with no sync in flight."""
-        self._is_optimized = previous._is_optimized
+        self._optimized = previous._optimized
+        self.writes = previous.writes
         self.reset(
             previous.tracked,
             previous.unfreeze_groups,
@@ -103,17 +111,25 @@ class GlobalWeights:
         """Watch the parameters that have no `G`, and assume that all replicas share their current values."""
         self.buffers.watch({item.name: item.parameter for item in self._untracked})
 
-    def train_only(self, is_optimized: Callable[[Tensor], bool]) -> None:
+    def train_only(self, optimized: OptimizedParameters) -> None:
         """Treat parameters that no optimizer steps as frozen, even if they require a gradient.
 
         Call this before the first step.
         """
-        self._is_optimized = is_optimized
-        if any(item.parameter.requires_grad != self._is_trainable(item) for item in self.parameters):
+        before = self._trainable(self.parameters)
+        self._optimized = optimized
+        if self._trainable(self.parameters) != before:
             self.reset()
 
-    def _is_trainable(self, item: LocalParameter) -> bool:
-        return item.parameter.requires_grad and self._is_optimized(item.parameter)
+    def _trainable(self, items: list[LocalParameter], is_stepping: bool = False) -> list[LocalParameter]:
+        """Select what an optimizer can move. At its step, that includes a frozen parameter that has a gradient."""
+        found = [
+            item for item in items if item.parameter.requires_grad or (is_stepping and item.parameter.grad is not None)
+        ]
+        if not found or self._optimized is None:
+            return found
+        optimized = self._optimized.ids()
+        return [item for item in found if id(item.parameter) in optimized]
 
     @property
     def segments(self) -> list[Segment]:
@@ -159,13 +175,16 @@ class GlobalWeights:
             whole = whole.view(reals.shape).to(reals.dtype)
             yield item, torch.view_as_complex(whole.clone()) if item.parameter.is_complex() else whole
 
-    def note_trainable(self) -> None:
+    def note_trainable(self, is_stepping: bool = False) -> None:
         """Record which parameters are trainable, and give a `G` to any that were just unfrozen.
 
-        Call this before each inner step, while such a parameter is still equal in all replicas.
+        Call this before each backward pass and inner step, while such a parameter is still equal in all replicas.
         """
-        self.trained.update(item.name for item in self.parameters if item.parameter.requires_grad)
-        if unfrozen := [item for item in self._untracked if self._is_trainable(item)]:
+        if not self._idle or not (found := self._trainable(self._idle, is_stepping)):
+            return
+        self.trained.update(item.name for item in found)
+        self._idle = [item for item in self._idle if item.name not in self.trained]
+        if unfrozen := [item for item in found if item.name not in self.writes.parameters]:
             before = set(self.segments)
             self._track(unfrozen)
             self.unconfirmed |= set(self.segments) - before
@@ -186,7 +205,8 @@ class GlobalWeights:
         """Get a fragment ready for its sync. Return the name and unfreeze group of each parameter that takes part."""
         reshard(self.model)
         known = {id(item.parameter) for item in self.parameters}
-        if new := [name for name, parameter in self.model.named_parameters() if id(parameter) not in known]:
+        unknown = [name for name, parameter in self.model.named_parameters() if id(parameter) not in known]
+        if new := [name for name in unknown if name not in private_names(self.model)]:
             raise ValueError(
                 f"The parameters {', '.join(new)} were added or replaced after the replicas were set up, and can't be "
                 "synced. Create them earlier, under a Trainer in `setup` or `configure_model`, and unfreeze them later."
@@ -195,35 +215,58 @@ class GlobalWeights:
         for segment in self.fragments[fragment]:
             segment.prepare_sync(self.trained, self.rule)
             moving |= self.trained.intersection(segment.names)
-            if segment.frozen_names and (written := segment.frozen_names & segment.moved()):
-                warnings.warn(
-                    f"{listed(written)} changed while frozen after training, and a sync undoes that. Write to such "
-                    "parameters in an epoch's or validation's hooks, or freeze them before training starts.",
-                    stacklevel=1,
-                )
+            if segment.frozen_names:
+                self.writes.add(segment.frozen_names & segment.moved())
         self.trained -= moving
+        self._idle = [item for item in self.parameters if item.name not in self.trained]
         return sorted((name, self.unfreeze_groups[name]) for name in moving)
+
+    def names_in(self, fragments: Collection[int]) -> set[str]:
+        return {name for fragment in fragments for segment in self.fragments[fragment] for name in segment.names}
+
+    def take_changes(self, fragment: int) -> Changes:
+        """Return what bypasses the rule in a fragment's sync. Collective over the replica."""
+        changes = self.buffers.prepare_sync() if fragment == self.schedule.last_fragment else {}
+        # A write may show in only one of a parameter's shards.
+        by_rank = self._replica.gather_objects(self.writes.take(self.names_in([fragment])))
+        written = set().union(*by_rank) & self.writes.parameters.keys()
+        return {kind: named for kind, named in (changes | {WRITTEN: self.writes.read(written)}).items() if named}
 
     def movement(self, fragment: int) -> Movement:
         """Measure how far this rank's share has moved. Call this after `prepare_sync`.
 
         The norm is NaN or infinite if the weights are.
         """
-        found = [value for segment in self.fragments[fragment] for value in segment.movement(self._workspace)]
-        values = torch.cat(found).tolist() if found else [0.0]
-        return Movement(math.sqrt(sum(values[::2])), math.sqrt(max([0.0, *values[1::2]])))
+        segments = [segment for segment in self.fragments[fragment] if len(segment.weights)]
+        found = [value for segment in segments for value in segment.movement(self._workspace)]
+        if not found:
+            return Movement()
+        weights_squared = torch.stack([segment.estimate_square() for segment in segments]).sum(0, keepdim=True)
+        # The sums and the maxima of the tiles take turns.
+        weights_square, *values = torch.cat([weights_squared, *found]).tolist()
+        norm = math.sqrt(sum(values[::2]))
+        return Movement(norm, math.sqrt(max([0.0, *values[1::2]])), weights_norm=math.sqrt(weights_square))
 
-    def apply(self, fragments: Collection[int], buffers: NamedTensors) -> None:
+    def apply(self, fragments: Collection[int], merged: NamedTensors, step: int) -> None:
         """Complete `x = G` for fragments whose sync has ended. The last fragment also brings the buffers.
 
         A blocking sync has written each rank's share already, so the shares only remain to be spread.
+        `merged` has the buffers, and the means of the parameters that were written.
         """
         for fragment in sorted(fragments):
             reshard(self.model)
             for segment in self.fragments[fragment]:
                 segment.apply()
+        names = self.names_in(fragments)
+        written = {name: value for name, value in merged.items() if name in names}
+        if written:
+            for segment in self.segments:
+                segment.set_global(written)
+                segment.drop_momentum(written.keys())
+        self.writes.write(written)
+        self.writes.note_merged(names, written.keys(), self.schedule.round_of(step))
         if self.schedule.last_fragment in fragments:
-            self.buffers.adopt(buffers)
+            self.buffers.adopt(merged)
 
     def write_shares(self, fragments: Collection[int]) -> None:
         """Copy `G` into this rank's share of `x`, after `G` was updated in place. `apply` then spreads the shares."""
@@ -236,6 +279,8 @@ class GlobalWeights:
         """Make these parameters' current values the new `G`. The values must be the same in all replicas."""
         for segment in self.segments:
             segment.read_named(names, segment.weights)
+            segment.drop_momentum(names)
+        self.writes.forget_shown(names)
 
     def clear_error_feedback(self) -> None:
         for segment in self.segments:
@@ -244,6 +289,7 @@ class GlobalWeights:
                     bucket.sent_error.zero_()
 
     def leave_device(self) -> None:
+        self.writes.release()
         for segment in self.segments:
             segment.leave_device()
 
@@ -252,6 +298,7 @@ class GlobalWeights:
         reshard(self.model)
         for segment in self.segments:
             segment.write_local(segment.weights)
+        self.writes.write(self.writes.shown)
         self.buffers.write_local(self.buffers.global_values)
 
     def _track(self, parameters: list[LocalParameter]) -> None:
@@ -280,5 +327,6 @@ class GlobalWeights:
             for segment in self.segments:
                 segment.set_global(known)
         self.unfreeze_groups |= dict.fromkeys((item.name for item in parameters), len(self.unfreeze_groups))
+        self.writes.parameters = {**self.writes.parameters, **{item.name: item.parameter for item in parameters}}
         tracked = set(parameters)
         self._untracked = [item for item in self._untracked if item not in tracked]

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import NamedTuple
 
 import torch
@@ -25,7 +25,7 @@ from lightning_diloco.algorithm.schedule import PlannedSync
 from lightning_diloco.algorithm.settings import Settings
 from lightning_diloco.comm.buckets import even_share, plan_ranges
 from lightning_diloco.comm.parts import Span
-from lightning_diloco.comm.tensors import flat_views, is_dtensor, local, local_reals, same_bits
+from lightning_diloco.comm.tensors import copy_each, flat_views, is_dtensor, local, local_reals, same_bits
 from lightning_diloco.replica.placement import LocalParameter
 from lightning_diloco.weights.assignment import Assignment, Block
 
@@ -320,6 +320,22 @@ class Segment:
             if span.name in values:
                 self.weights[span.in_buffer].copy_(local_reals(values[span.name]).reshape(-1)[span.in_tensor])
 
+    def drop_momentum(self, names: Collection[str]) -> None:
+        """Clear the outer optimizer's tensors and the codec's error feedback for these parameters."""
+        for bucket in self.buckets:
+            owned = [value for value in bucket.state.values() if is_elementwise(value)]
+            owned += [] if bucket.update_error is None else [bucket.update_error]
+            sent = [] if bucket.sent_error is None else [bucket.sent_error]
+            for tensors, (start, stop) in ((owned, bucket.owned), (sent, (bucket.start, bucket.stop))):
+                for span, tensor in product(self.spans(start, stop), tensors):
+                    if span.name in names:
+                        tensor.view(-1)[span.in_buffer].zero_()
+
+    def estimate_square(self) -> Tensor:
+        """Estimate the squared norm of this rank's share of `G` from a few thousand of its values."""
+        stride = len(self.weights) // 4096 | 1
+        return self.weights[::stride].square().sum() * stride
+
     def local_parts(self, start: int, stop: int) -> list[tuple[Span, Tensor]]:
         """Return the local weights in a range: views, or copies for strided parameters.
 
@@ -361,7 +377,7 @@ class Segment:
     def write_share(self, start: int, values: Tensor) -> None:
         parts = self.local_parts(start, start + len(values))
         if parts and (start, start + len(values)) in self._views:
-            torch._foreach_copy_([part for _, part in parts], [values[span.in_buffer] for span, _ in parts])
+            copy_each([part for _, part in parts], [values[span.in_buffer] for span, _ in parts])
             return
         for span, _ in parts:
             with flat_views([local_reals(self.source_of(span).parameter)]) as (view,):

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from lightning_diloco.comm.tensors import local, reshard
-from lightning_diloco.weights.buffers import NamedTensors
+from lightning_diloco.comm.tensors import local, reshard, same_bits
 from lightning_diloco.weights.global_weights import GlobalWeights
+from lightning_diloco.weights.merging import NamedTensors
 from lightning_diloco.weights.segment import Segment
 
 
@@ -35,6 +35,11 @@ class WeightSwap:
         if self.parked_local is not None:
             yield
             return
+        with self._weights.writes.ignored(), self._swapped(survives_errors):
+            yield
+
+    @contextmanager
+    def _swapped(self, survives_errors: bool) -> Iterator[None]:
         weights = self._weights
         reshard(weights.model)
         shared = {item for s in weights.segments if survives_errors and s.holders.size > 1 for item in s.parameters}
@@ -66,7 +71,10 @@ class WeightSwap:
         reshard(self._weights.model)
         if self.parked_local is None:
             return set()
-        return {name for segment in self.parked_local.shares for name in segment.moved()}
+        writes = self._weights.writes
+        moved = {name for segment in self.parked_local.shares for name in segment.moved()} - writes.shown.keys()
+        now = writes.read(writes.shown.keys())
+        return moved | {name for name, value in writes.shown.items() if not same_bits(value, now[name])}
 
     def keep_as_local(self, names: Collection[str]) -> None:
         assert self.parked_local is not None
@@ -93,9 +101,10 @@ class WeightSwap:
         if not live.issuperset(identities.values()):  # an override or a hook has made copies of the local weights
             with self.global_weights():
                 return deepcopy(model.state_dict())
+        self._weights.writes.note_pending()
         if self._weights.is_first_replica:
             values = {_identity(item.parameter): value for item, value in self._weights.global_parameters()}
-            kept = self._weights.buffers.global_values
+            kept = self._weights.buffers.global_values | self._weights.writes.shown
             named = (*model.named_buffers(), *model.named_parameters())
             values |= {_identity(tensor): kept[name] for name, tensor in named if name in kept}
             for key, identity in identities.items():

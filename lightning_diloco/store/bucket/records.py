@@ -17,7 +17,7 @@ from lightning_diloco.algorithm.schedule import Schedule
 from lightning_diloco.migrations import upgrade_settings
 from lightning_diloco.storage.records import DamagedError, Record
 
-VERSION = 2
+VERSION = 3
 RUN = "run.json"
 # Why a replica that came to a sync is not one of its members.
 DIVERGED = "diverged"
@@ -84,6 +84,8 @@ class BucketRecord(Record):
     """A record with a checksum, so that a changed digit is detected as reliably as a truncated file."""
 
     VERSION: ClassVar[int] = VERSION
+    # Later versions have only added fields.
+    OLDEST_VERSION: ClassVar[int] = 2
 
     @classmethod
     @override
@@ -93,8 +95,9 @@ class BucketRecord(Record):
     @classmethod
     @override
     def _unseal(cls, document: dict[str, Any], url: str) -> dict[str, Any]:
-        # The whole run has the version of run.json, so a different version here can only be damage.
-        if document["version"] != cls.VERSION or document["checksum"] != checksum_of(document["content"]):
+        # A later release would show in run.json, so an unknown version here can only be damage.
+        is_known = document["version"] in range(cls.OLDEST_VERSION, cls.VERSION + 1)
+        if not is_known or document["checksum"] != checksum_of(document["content"]):
             raise DamagedError(f"{url} is damaged")
         return document["content"]
 
@@ -172,6 +175,8 @@ class SyncManifest(BucketRecord):
     plan: RunPlan | None = None
     ended_by: int | None = None
     reason: str = ""
+    # The guard's history of each replica. Like `accepted`, it covers the whole run so far.
+    by_replica: list[Any] = field(default_factory=list)
 
     @property
     def final(self) -> bool:
@@ -183,7 +188,7 @@ class SyncManifest(BucketRecord):
 
     def following(self, author: int, **changes: Any) -> "SyncManifest":
         """Return the next manifest. It inherits this one's step, sync number and run-wide fields, then `changes`."""
-        kept: dict[str, Any] = {"totals": list(self.totals), "tracked": self.tracked, "accepted": self.accepted}
+        kept: dict[str, Any] = {name: getattr(self, name) for name in ("totals", "tracked", "accepted", "by_replica")}
         return replace(SyncManifest(self.index + 1, self.step, self.next_sync, author), **kept | changes)
 
 
@@ -269,6 +274,13 @@ class RunRecord(BucketRecord):
     first_global_step: int | None = None
     # Whether this run continues a run of version 1, whose files stay in place.
     is_carried_over: bool = False
+    # The version under which the run began.
+    format_version: int = VERSION
+
+    @classmethod
+    @override
+    def _unseal(cls, document: dict[str, Any], url: str) -> dict[str, Any]:
+        return {"format_version": 2} | super()._unseal(document, url)
 
 
 @dataclass

@@ -151,4 +151,5 @@ class Admission:
             left_out=[Marker(replica, 0, last.step, exclusion=EMPTY) for replica in range(replicas)],
             totals=[*last.totals, *[0] * (replicas - len(last.totals))],
             accepted=last.accepted if is_same_schedule else [],
+            by_replica=last.by_replica if is_same_schedule else [],
         )

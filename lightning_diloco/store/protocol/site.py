@@ -238,7 +238,10 @@ class Site:
         last = head.manifest
         guard = OutlierGuard(self.options.outlier_factor)
         fragment = head.plan.schedule.fragment_of(last.next_sync)
-        guard.restore({number: (norm, largest) for number, norm, largest in last.accepted})
+        guard.restore(
+            {number: (norm, largest) for number, norm, largest in last.accepted},
+            {(number, replica): tuple(sizes) for number, replica, *sizes in last.by_replica},
+        )
         movements = {m.replica: Movement(*m.movement) if m.movement else None for m in markers if not m.exclusion}
         diverged = [marker.replica for marker in markers if marker.exclusion == DIVERGED]
         step = max(last.step, *(marker.step for marker in markers))
@@ -258,6 +261,7 @@ class Site:
             totals=[total + samples.get(replica, 0) for replica, total in enumerate(last.totals)],
             tracked=union(last.tracked, *(member.moved for member in members)),
             accepted=[[number, *sizes] for number, sizes in guard.accepted.items()],
+            by_replica=[[*key, *sizes] for key, sizes in guard.by_replica.items()],
         )
 
     def _post(self, index: int, kind: str) -> str:

@@ -17,7 +17,7 @@ from lightning_diloco.store.bucket.slices import RunModel
 from lightning_diloco.store.bucket.spool import DiskSpool
 from lightning_diloco.store.protocol.ranks import SingleRank
 from lightning_diloco.store.protocol.site import Site
-from lightning_diloco.store.tensors.digests import digests_of
+from lightning_diloco.store.tensors.digests import DIGEST, Part
 from lightning_diloco.store.tensors.local_state import real_shard
 from lightning_diloco.store.tensors.routing import Router
 from lightning_diloco.weights.global_weights import GlobalWeights
@@ -41,11 +41,16 @@ class FrozenBase:
         self._site = site
         self._ranks = ranks
         self._job = (site.replica, incarnation)
+        self.digest = DIGEST
         self._serial = 0
         self._uploaded: set[str] = set()
 
     def digests(self, names: Collection[str]) -> dict[str, str]:
-        return digests_of(((item.name, local_reals(item.parameter)) for item in self._held(names)), self._ranks)
+        def part_of(item: LocalParameter) -> Part:
+            values = local_reals(item.parameter).reshape(-1)
+            return Part(values, real_shard(item.parameter), 0, self._model.shapes[item.name])
+
+        return self.digest.of(((item.name, part_of(item)) for item in self._held(names)), self._ranks)
 
     def lacking(self, run: RunRecord, names: Collection[str]) -> set[str]:
         """Return the names of the frozen parameters whose values at this site differ from the run's."""

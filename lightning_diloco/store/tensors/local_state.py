@@ -1,6 +1,7 @@
 """Presents a site's `GlobalWeights`, in any layout, as parts of the run's unsplit model."""
 
 import json
+import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -17,8 +18,9 @@ from lightning_diloco.store.bucket.slices import Slice
 from lightning_diloco.store.bucket.spool import Spool
 from lightning_diloco.store.tensors import payloads
 from lightning_diloco.store.tensors.run_state import Piece, RunState
-from lightning_diloco.weights.buffers import NamedTensors
+from lightning_diloco.weights.extra_state import modules_with_extra_state
 from lightning_diloco.weights.global_weights import GlobalWeights
+from lightning_diloco.weights.merging import KINDS, Changes, NamedTensors
 from lightning_diloco.weights.segment import Segment
 
 
@@ -29,11 +31,19 @@ def real_shard(parameter: Tensor) -> Shard:
 
 
 def require_same_model(run_model: Mapping[str, Any], own: Mapping[str, Any], at_start: bool, url: str) -> None:
+    # A quantization observer's buffers start with at most one value, and get their size from the first batch.
+    may_grow = {
+        name
+        for described in (run_model, own)
+        for name in described["buffers"]
+        if math.prod(described["tensors"][name][0]) <= 1
+    }
+
     def tensors(described: Mapping[str, Any]) -> dict[str, str]:
         # Which parameters are frozen is compared only at the start. Later, either side may have unfrozen some.
         frozen = described["frozen"] if at_start else ()
         return {
-            name: f"{tuple(shape)} {dtype}{', frozen' * (name in frozen)}"
+            name: f"{'any shape' if name in may_grow else tuple(shape)} {dtype}{', frozen' * (name in frozen)}"
             for name, (shape, dtype) in described["tensors"].items()
         }
 
@@ -69,10 +79,19 @@ class LocalState:
             dict.fromkeys(buffers),
             dict.fromkeys(name for name, value in parameters.items() if not value.requires_grad),
             {key: name_of[id(value)] for key, value in live_state(weights.model).items() if id(value) in name_of},
+            dict.fromkeys(modules_with_extra_state(weights.model)),
         )
         by_stage = zip(*self._groups.pipeline.gather_objects(own), strict=True)
-        tensors, buffers, frozen, keys = ({k: v for stage in kind for k, v in stage.items()} for kind in by_stage)
-        return {"tensors": tensors, "buffers": list(buffers), "frozen": list(frozen), "keys": keys}
+        tensors, buffers, frozen, keys, extra = (
+            {k: v for stage in kind for k, v in stage.items()} for kind in by_stage
+        )
+        return {
+            "tensors": tensors,
+            "buffers": list(buffers),
+            "frozen": list(frozen),
+            "keys": keys,
+            "extra_state": list(extra),
+        }
 
     def hold(self, names: Collection[str]) -> list[Piece]:
         """Give the named parameters a `G` if they have none, and return all of this rank's pieces. Not collective."""
@@ -126,10 +145,12 @@ class LocalState:
     def global_buffers(self) -> NamedTensors:
         """Return the unsplit buffers with which a new run would begin. Only the first rank gets them."""
         buffers = self._weights.buffers
-        persistent = persistent_buffers(self._weights.model)
-        return self.whole_buffers(
-            {n: v for n, v in buffers.synced_values.items() if n in persistent or buffers.is_frozen(n)}
-        )
+        return self.whole_buffers({name: v for name, v in buffers.synced_values.items() if buffers.is_persistent(name)})
+
+    def whole_changes(self, own: Changes) -> Changes:
+        """Like `whole_buffers`, for each kind of change."""
+        whole = {kind: self.whole_buffers(own.get(kind, {})) for kind in KINDS}
+        return {kind: named for kind, named in whole.items() if named}
 
     def whole_buffers(self, own: NamedTensors) -> NamedTensors:
         """Assemble unsplit buffers from each rank's `own` values. The result is empty on all ranks but the first.
@@ -137,7 +158,8 @@ class LocalState:
         If a rank leaves its shard of a buffer out of `own`, that shard has not changed and is read from the model.
         """
         buffers = self._weights.buffers
-        live = self._live()
+        tensors = {**buffers.mergeable(), **self._weights.writes.parameters}
+        live = {name: tensor for name, tensor in tensors.items() if tensor is not None}
         replica = self._groups.replica
         if self._groups.position.data:  # buffers follow the first data rank
             own = {name: own[name] for name in own.keys() & buffers.sharded_over_data()}
@@ -163,17 +185,21 @@ class LocalState:
         """Return this rank's parts of the `whole` buffers that differ from its global buffers. Not collective."""
         buffers = self._weights.buffers
         found = {}
-        for name, tensor in self._live().items():
+        for name, tensor in buffers.mergeable().items():
             if (value := whole.get(self._run_name.get(name, name))) is not None:
-                value = value[Shard.of(tensor).slices].clone() if is_dtensor(tensor) else value
+                value = _own_part(value, tensor)
                 if name not in buffers.synced_values or not same_bits(buffers.synced_values[name], value):
                     found[name] = value
         return found
 
-    def _live(self) -> NamedTensors:
-        weights = self._weights
-        frozen = {item.name: item.parameter for item in weights.parameters if weights.buffers.is_frozen(item.name)}
-        return dict(weights.model.named_buffers()) | frozen
+    def own_written(self, whole: NamedTensors) -> NamedTensors:
+        """Return this rank's parts of the `whole` parameters. Not collective."""
+        parameters = self._weights.writes.parameters
+        return {name: _own_part(value, parameters[name]) for name, value in whole.items() if name in parameters}
+
+
+def _own_part(whole: Tensor, like: Tensor | None) -> Tensor:
+    return whole[Shard.of(like).slices].clone() if like is not None and is_dtensor(like) else whole
 
 
 def _sent_error(piece: Piece) -> Tensor:

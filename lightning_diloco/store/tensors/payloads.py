@@ -25,9 +25,8 @@ from lightning_diloco.store.bucket.records import Marker, RunPosition
 from lightning_diloco.store.bucket.slices import RunModel, Slice, union
 from lightning_diloco.store.bucket.spool import joined, mmap_zeros
 from lightning_diloco.store.protocol.transfers import MergeTask
-from lightning_diloco.weights import buffers
 from lightning_diloco.weights.assignment import BlockKey
-from lightning_diloco.weights.buffers import NamedTensors
+from lightning_diloco.weights.merging import WRITTEN, NamedTensors, merge
 
 # Up to this many compressed uploads are passed on unchanged instead of being merged.
 # A site then still downloads at most two payloads, and no value is rounded twice.
@@ -161,7 +160,7 @@ def moved_in(head: RunPosition) -> str:
 class SyncMerge:
     """Builds the merge tasks of the sync that led to `head`.
 
-    `synced_values` and `brakes` are the global buffers and the brakes before that sync.
+    `kept` and `brakes` are the global buffers and the brakes before that sync.
     """
 
     def __init__(
@@ -254,12 +253,11 @@ class SyncMerge:
 
     def _merge_buffers(self, senders: Sequence[Marker], uploads: Iterator[Chunk | None]) -> bytes:
         changes = (
-            (unpack(data)[0]["buffer"] if data else {}, member.samples)
-            for data, member in zip(uploads, senders, strict=True)
+            (unpack(data)[0] if data else {}, member.samples) for data, member in zip(uploads, senders, strict=True)
         )
         samples = sum(member.samples for member in self._members)
-        persistent = self._model.description["tensors"]
-        return pack({"buffer": buffers.merge(changes, samples, self._kept, persistent.__contains__)})
+        buffers, written = merge(changes, samples, self._kept)
+        return pack({"buffer": buffers, WRITTEN: written})
 
 
 def _overlaps(source: Slice, target: Slice) -> Iterator[tuple[slice, slice]]:

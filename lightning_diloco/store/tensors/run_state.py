@@ -25,10 +25,10 @@ from lightning_diloco.store.bucket.spool import DiskSpool, Spool
 from lightning_diloco.store.protocol.ranks import SingleRank
 from lightning_diloco.store.protocol.transfers import MergeTask
 from lightning_diloco.store.tensors import payloads
-from lightning_diloco.store.tensors.digests import ZEROS, digests_of
+from lightning_diloco.store.tensors.digests import DIGEST, Part
 from lightning_diloco.store.tensors.routing import Router
 from lightning_diloco.weights.assignment import BlockKey
-from lightning_diloco.weights.buffers import NamedTensors
+from lightning_diloco.weights.merging import WRITTEN, NamedTensors
 from lightning_diloco.weights.segment import Bucket, Segment
 
 # The key of `G` in a dict that also has the outer optimizer's tensors.
@@ -92,6 +92,7 @@ class RunState:
         device: torch.device,
     ) -> None:
         self.model = model
+        self.digest = DIGEST
         self._ranks = ranks
         self._hold = hold
         self._optimizer = optimizer
@@ -109,6 +110,13 @@ class RunState:
         self._buffers_digest = ""
         self._frozen: Mapping[str, str] = {}
         self.notes = SyncNotes()
+        # The unsplit means of the parameters that were written in the last sync.
+        self._written: NamedTensors = {}
+
+    def take_written(self) -> NamedTensors:
+        written = self._written
+        self._written = {}
+        return written
 
     def start_from(self, buffers: NamedTensors, frozen: Mapping[str, str]) -> None:
         """Take the pieces' current values as the state.
@@ -144,7 +152,9 @@ class RunState:
         fragments = head.plan.schedule.fragments
         by_name = self.digests_by_name(names)
         if not self._buffers_digest:
-            own = digests_of(self.buffers.items(), SingleRank(Clock()))
+            own = self.digest.of(
+                ((name, Part.whole(value)) for name, value in self.buffers.items()), SingleRank(Clock())
+            )
             self._buffers_digest = self._ranks.share(checksum_of(own))
         contents: list[list[Any]] = [[] for _ in range(fragments - 1)] + [[self._buffers_digest]]
         for name in names:
@@ -156,12 +166,15 @@ class RunState:
         if unknown := set(names) - self._digests.keys():
             self.refresh(unknown)
             pieces = (piece for piece in self.pieces if piece.span.name in unknown)
-            parts = (((p.span.name, key), part) for p in pieces for key, part in p.tensors().items())
+            parts = (((p.span.name, key), self._part(p, values)) for p in pieces for key, values in p.tensors().items())
             self._digests |= {name: {} for name in unknown}
-            for (name, key), digest in digests_of(parts, self._ranks).items():
-                if digest != ZEROS:
+            for (name, key), digest in self.digest.of(parts, self._ranks).items():
+                if digest != self.digest.text_of(0):
                     self._digests[name][key] = digest
         return {name: self._digests[name] for name in names}
+
+    def _part(self, piece: Piece, values: Tensor) -> Part:
+        return Part(values, piece.shard, piece.span.start, self.model.shapes[piece.span.name])
 
     def is_intact(self, names: Collection[str]) -> bool:
         """Return whether these parameters' state is unchanged since its digests were last computed."""
@@ -184,19 +197,29 @@ class RunState:
             self.refresh(unfrozen)
             # Frozen parameters that changed were synced with the buffers, so their values come from there.
             from_buffers = self._ranks.share({name: self.buffers[name] for name in unfrozen if name in self.buffers})
-            for piece in (piece for piece in self.pieces if piece.span.name in from_buffers):
-                name, start, stop, _ = piece.span
-                whole = local_reals(from_buffers[name])
-                piece.weights.copy_(whole.reshape(-1)[piece.shard.positions(start, stop, self.model.shapes[name])])
+            self._set_weights(from_buffers)
             pieces = [piece for piece in self.pieces if piece.span.name in unfrozen - from_buffers.keys()]
-            parts = ((p.span.name, p.weights.to(self.model.dtypes[p.span.name].to_real())) for p in pieces)
-            digests = digests_of(parts, self._ranks)
+            parts = (
+                (p.span.name, self._part(p, p.weights.to(self.model.dtypes[p.span.name].to_real()))) for p in pieces
+            )
+            digests = self.digest.of(parts, self._ranks)
             lacking = [name for name, digest in digests.items() if digest != self._frozen.get(name)]
             if lacking and strict:
                 raise DamagedError(f"the values that {listed(lacking)} had while frozen are not here")
 
+    def _set_weights(self, whole: NamedTensors) -> None:
+        """Replace `G` of these parameters by their unsplit values, and drop their momentum."""
+        for piece in self.pieces:
+            name, start, stop, _ = piece.span
+            if name in whole:
+                for tensor in piece.tensors().values():
+                    tensor.zero_()
+                positions = piece.shard.positions(start, stop, self.model.shapes[name])
+                piece.weights.copy_(local_reals(whole[name]).reshape(-1)[positions])
+
     def apply(self, head: RunPosition, manifest: SyncManifest, merged: Spool) -> None:
         after = head.after(manifest)
+        self._written = {}
         if not manifest.members:
             self.notes = SyncNotes()
             if after.ending is Ending.UNDO_MOMENTUM:
@@ -220,11 +243,13 @@ class RunState:
                 self.gather_brakes(brakes)
             self.router.scatter(batch, values, partial(self._step, rule, after, scalars))
         self._set_scalars(self._scalars | scalars)
-        if 0 in merged.sizes:
-            self.buffers = self.buffers | payloads.unpack(merged.take(0))[0].get("buffer", {})
         if any(member.has_buffers for member in manifest.members):
+            groups = payloads.unpack(merged.take(0))[0] if 0 in merged.sizes else {}
+            self.buffers = self.buffers | groups.get("buffer", {})
             self._buffers_digest = ""
-        self.forget_digests(set(names))
+            self._written = self._ranks.share(groups.get(WRITTEN, {}))
+            self._set_weights(self._written)
+        self.forget_digests({*names, *self._written})
         notes = [note for rank_notes in self._ranks.gather(notes) for note in rank_notes]
         norm = sum(note["norm"] for note in notes)
         square = sum(note["square"] for note in notes)
@@ -251,6 +276,7 @@ class RunState:
 
         self.refresh(self.model.named(snapshot.manifest.tracked))
         self._clear_optimizer()
+        self._written = {}
         for key, cut in self._snapshot_slices(snapshot.head, snapshot.keys):
             self.router.scatter_from(slices, cut, partial(write, key))
         groups, scalars = payloads.unpack(slices.take(0)) if self._ranks.rank == 0 else ({}, {})

@@ -1,5 +1,6 @@
 """Subclasses of Lightning's loops. They call a `Fit` at the points where Lightning has no hook."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
@@ -8,8 +9,9 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.loops.fetchers import _DataFetcher, _PrefetchDataFetcher
 from typing_extensions import override
 
-from lightning_diloco.patches import overriding, replaced
+from lightning_diloco.patches import Patch, overriding, replaced
 from lightning_diloco.trainer.compat.fetcher import LazyFetcher
+from lightning_diloco.trainer.compat.trainer_state import validates_by_clock
 from lightning_diloco.trainer.fit import Fit
 from lightning_diloco.trainer.namespaces import in_both_namespaces
 
@@ -114,7 +116,13 @@ class EpochLoop(_TrainingEpochLoop):
 
     @override
     def _should_check_val_fx(self, data_fetcher: _DataFetcher) -> bool:
-        return self._must_validate or super()._should_check_val_fx(data_fetcher)
+        if self._must_validate:
+            return True
+        if not validates_by_clock(self.trainer):
+            return super()._should_check_val_fx(data_fetcher)
+        # A sync carries the request of any rank whose time is up.
+        with Patch.VALIDATION_CLOCK.replace(self.trainer, -math.inf if self.fit.is_validation_agreed else math.inf):
+            return super()._should_check_val_fx(data_fetcher)
 
     @override
     def _broadcast_sigterm_tensor(self) -> None:

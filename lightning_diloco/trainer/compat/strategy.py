@@ -61,6 +61,14 @@ class OpenDDPStrategy(AnyDDPStrategy):
     def syncs_batchnorm(self) -> bool:
         return self._layer_sync is not None
 
+    def convert_batchnorm(self, module: LightningModule) -> None:
+        assert self._layer_sync is not None
+        self._layer_sync.apply(module)
+
+    def forget_static_graph(self) -> None:
+        """Make `post_backward` treat the next backward pass as a new DDP wrapper's first."""
+        self._pl_static_graph_delay_done = False
+
     @property
     def comm_hook(self) -> tuple[Callable | None, object]:
         """DDP's communication hook and its state. Lightning registers them on CUDA only."""

@@ -1,6 +1,7 @@
 """Reads and sets a Trainer's private state: its counters, its loaders and its logged metrics."""
 
 import math
+import time
 from typing import Any
 
 import torch
@@ -121,6 +122,11 @@ def validates_by_clock(trainer: Trainer) -> bool:
     return getattr(trainer, "_val_check_time_interval", None) is not None
 
 
+def is_validation_due_by_clock(trainer: Trainer) -> bool:
+    interval = getattr(trainer, "_val_check_time_interval", None)
+    return interval is not None and time.monotonic() - getattr(trainer, "_last_val_time", math.inf) >= interval
+
+
 def skip_steps(trainer: Trainer, count: int) -> None:
     """Advance `global_step` and the schedulers, as if `count` steps had been trained."""
     loop = trainer.fit_loop.epoch_loop
@@ -140,3 +146,8 @@ def skip_steps(trainer: Trainer, count: int) -> None:
             if config.interval == "epoch" and not config.reduce_on_plateau:
                 for _ in range(getattr(config.scheduler, "last_epoch", epochs), epochs // config.frequency):
                     module.lr_scheduler_step(config.scheduler, None)
+
+
+def set_up_data_again(trainer: Trainer) -> None:
+    trainer.fit_loop._combined_loader = None
+    trainer.fit_loop.setup_data()

@@ -8,7 +8,7 @@ from lightning.pytorch.callbacks import EarlyStopping
 from torch import Tensor
 
 from lightning_diloco.checkpoint import random_state
-from lightning_diloco.comm.tensors import local
+from lightning_diloco.comm.tensors import copy_each, local
 from lightning_diloco.engine.counters import RoundCounters
 from lightning_diloco.names import listed
 from lightning_diloco.replica.replica import Replica
@@ -38,8 +38,7 @@ class StepStart:
         buffers = {name: local(buffer) for name, buffer in replica.model.named_buffers()}
         small = {name: buffer for name, buffer in buffers.items() if buffer.numel() <= _LARGEST_COPIED_BUFFER}
         self.buffers = {name: torch.empty_like(buffer) for name, buffer in small.items()}
-        if small:
-            torch._foreach_copy_(list(self.buffers.values()), list(small.values()))
+        copy_each(list(self.buffers.values()), list(small.values()))
         self._large_versions = {name: _version_of(buffer) for name, buffer in buffers.items() if name not in small}
 
     def changed_large_buffers(self, replica: Replica) -> list[str]:
