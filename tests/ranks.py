@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import os
+import random
 import signal
 import socket
 import sys
@@ -25,9 +26,11 @@ PROCESSES.set_forkserver_preload(["torch._dynamo", "lightning", "lightning_diloc
 
 
 def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
+    """Return a port below those that the kernel hands to outgoing connections, so that none can take it meanwhile."""
+    while True:
+        with socket.socket() as listener, suppress(OSError):
+            listener.bind(("", random.SystemRandom().randrange(10_000, 32_000)))
+            return listener.getsockname()[1]
 
 
 def own_rank():

@@ -18,6 +18,7 @@ from lightning_diloco.comm.topology import check_count
 OptimizerCallable = Callable[[Iterable], Optimizer]
 # Each connection costs three threads, and one socket for every other replica.
 _MOST_CONNECTIONS = 32
+MOST_FRAGMENTS = 10_000
 # With its momentum, the outer step must keep at least this share of the pseudo-gradient.
 _LEAST_OUTER_STEP = 0.05
 TUNABLE = ("sync_every", "compression", "fragments", "overlap_steps")
@@ -113,6 +114,7 @@ class Settings:
         in_range = isinstance(self.outer_momentum, real) and 0 <= self.outer_momentum < 1
         self._require("outer_momentum", in_range, "at least 0 and below 1")
         self._require("fragments", self.fragments <= self.sync_every, f"at most `sync_every` ({self.sync_every})")
+        self._require("fragments", self.fragments <= MOST_FRAGMENTS, f"at most {MOST_FRAGMENTS}")
         self._require("overlap_steps", self.overlap_steps < self.sync_every, f"below `sync_every` ({self.sync_every})")
         self._require("compression", self.compression in list(CODECS), f"one of {list(CODECS)}")
         self._require("offload", isinstance(self.offload, bool), "True or False")

@@ -1,30 +1,34 @@
-"""Commits, finds, verifies and removes the saves in a folder. See docs/checkpoints.md."""
+"""Lists, verifies and commits the saves in a folder. See docs/checkpoints.md."""
 
 import json
 import re
-import uuid
 import zipfile
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import IO, Annotated, Any
 
+import msgspec
 from typing_extensions import override
 
-from lightning_diloco.checkpoint.rank_files import rank_file_name
+from lightning_diloco.checkpoint.lineage import SIDE
+from lightning_diloco.checkpoint.rank_files import RankIndex, rank_file_name
+from lightning_diloco.comm.topology import Topology
 from lightning_diloco.storage.folder import Folder, crc32_checksum
-from lightning_diloco.storage.records import DamagedError, Record, check_version
+from lightning_diloco.storage.records import Count, DamagedError, Record, check_version
 
-VERSION = 1
-# The key under which a .ckpt stores {"version", "side"}.
+VERSION = 2
+# The key of this package's entry in a .ckpt.
 KEY = "diloco"
+# The key of a further entry in Fabric's saves, which says which entries are the user's models and optimizers.
+FABRIC_KEY = "diloco_fabric"
 # The folder that holds the side folders.
 # Its name is hidden and has no digits, because Lightning takes digits in a folder's names for version numbers.
 SIDES = ".diloco"
+# The .ckpt, while it lies in the side folder. Version 1 has kept a copy there for good.
 MAIN = "checkpoint.ckpt"
 MANIFEST = "manifest.json"
 UNREADABLE = "unreadable"
-_SIDE = re.compile(r"\d{8}-[0-9a-f]{8}")
-_LEFTOVER = re.compile(r"\..+\.[0-9a-f]{8}\.(draft|probe)")
+SizeAndCrc = Annotated[str, msgspec.Meta(pattern=r"^[0-9]{1,18}:[0-9a-f]{8}$")]
 
 
 @dataclass
@@ -32,20 +36,29 @@ class SaveManifest(Record):
     """Describes a save. It is written once all parts are confirmed, just before the .ckpt files that commit it."""
 
     side: str
-    step: int
-    round: int
+    step: Count
+    round: Count
     # False for a save of the weights alone.
     resumable: bool
-    topology: dict[str, int]
+    topology: dict[str, Count]
     settings: dict[str, Any]
     names: list[str]
-    # The latest earlier save at a different step. It is kept as a fallback.
-    previous: str | None = None
     slurm_job: str | None = None
-    # Types in the hyperparameters that can't be loaded safely. If there are any, a resume skips the hyperparameters.
-    unsafe_hyperparameters: list[str] = field(default_factory=list)
-    files: dict[str, str] = field(default_factory=dict)
+    # The logger's folder and name, which tell apart the runs that share the default folder.
+    experiment: str | None = None
+    # The runs whose checkpoints this run has started from.
+    ancestors: list[str] = field(default_factory=list)
+    files: dict[str, SizeAndCrc] = field(default_factory=dict)
     version: int = VERSION
+
+    @property
+    def file_bytes(self) -> int:
+        return size_in(self.files[MAIN])
+
+    def __post_init__(self) -> None:
+        ranks = Topology(**self.topology).world_size
+        if self.files and (len(self.files) != 1 + 2 * ranks or self.files.keys() != {MAIN, *_parts(ranks)}):
+            raise ValueError("its list of files doesn't fit its ranks")
 
     @classmethod
     @override
@@ -57,11 +70,13 @@ class SaveManifest(Record):
     def _unseal(cls, document: dict[str, Any], url: str) -> dict[str, Any]:
         version = document["version"]
         expected = document.pop("checksum")
-        # If the checksum matches with this release's version filled in, only the stored version number is damaged.
-        if _json_checksum(document | {"version": VERSION}) != expected:
+        # If the checksum matches with a known version filled in, only the stored version number is damaged.
+        if all(_json_checksum(document | {"version": known}) != expected for known in range(1, VERSION + 1)):
             check_version(version, url, VERSION)
         if _json_checksum(document) != expected:
             raise DamagedError(f"{url} does not match its checksum")
+        if not document["files"] or "world_size" not in document["topology"]:
+            raise DamagedError(f"{url} is damaged")
         return document
 
 
@@ -70,18 +85,14 @@ class Catalog:
         self.folder = folder
         # By file name: the file's listing entry at the time when it was read, and its pointer.
         self._pointers: dict[str, tuple[dict[str, Any], str | None]] = {}
-        self._leftovers: set[str] = set()
 
     def side(self, side: str) -> Folder:
         return self.folder.child(f"{SIDES}/{side}")
 
     def sides(self) -> list[str]:
         """List the side folders, oldest first. Each name starts with a sequence number."""
-        return sorted(name for name in self.folder.entries(SIDES) if _SIDE.fullmatch(name))
-
-    def new_side(self) -> str:
-        sequence = max((int(side[:8]) for side in self.sides()), default=0) + 1
-        return f"{sequence:08d}-{uuid.uuid4().hex[:8]}"
+        entries = self.folder.entries(SIDES).items()
+        return sorted(name for name, entry in entries if SIDE.fullmatch(name) and entry["type"] == "directory")
 
     def pointer(self, name: str) -> str | None:
         """Return the side folder that a file names, None for an ordinary checkpoint, or UNREADABLE.
@@ -92,22 +103,25 @@ class Catalog:
         def find(file: IO[bytes]) -> str | None:
             try:
                 with zipfile.ZipFile(file) as archive:
-                    pickled = archive.read(next(item for item in archive.namelist() if item.endswith("/data.pkl")))
+                    entry = next(item for item in archive.infolist() if item.filename.endswith("/data.pkl"))
+                    # torch compresses nothing, and a compressed entry could grow to any size.
+                    pickled = archive.read(entry) if entry.file_size <= 100 * entry.compress_size else b""
             except Exception:  # damage makes zipfile raise errors of nearly any class
                 return UNREADABLE
-            sides = re.findall(f"{re.escape(SIDES)}/({_SIDE.pattern})".encode(), pickled)
+            sides = re.findall(f"{re.escape(SIDES)}/({SIDE.pattern})".encode(), pickled)
             return sides[-1].decode() if sides else None
 
         return self.folder.read_with(name, find)
 
-    def pointers(self, also: Collection[str] = ()) -> dict[str, str | None]:
-        """Return the `pointer` of each .ckpt, and of each file named in `also` in this or an earlier call.
+    def pointers(self, sizes: Collection[int] = ()) -> dict[str, str | None]:
+        """Return the `pointer` of each .ckpt, and of each other file that has one of these `sizes`.
 
         A file is read again only if it has changed.
         """
         found = {}
         for name, entry in self.folder.entries().items():
-            if entry["type"] == "directory" or not (name.endswith(".ckpt") or name in also or name in self._pointers):
+            is_wanted = name.endswith(".ckpt") or name in self._pointers or entry["size"] in sizes
+            if entry["type"] == "directory" or not is_wanted:
                 continue
             listed, side = self._pointers.get(name, (None, None))
             try:
@@ -120,12 +134,19 @@ class Catalog:
         self._pointers = found
         return {name: side for name, (_, side) in found.items()}
 
+    def forget(self, names: Collection[str]) -> None:
+        """Read these files again. A listing's times may be too coarse to show that they were just replaced."""
+        self._pointers = {name: known for name, known in self._pointers.items() if name not in names}
+
     def manifest(self, side: str) -> SaveManifest:
         url = self.side(side).url(MANIFEST)
         try:
-            return SaveManifest.parse(self.side(side).read(MANIFEST), url)
-        except FileNotFoundError as error:
+            manifest = SaveManifest.parse(self.side(side).read_record(MANIFEST), url)
+        except (FileNotFoundError, NotADirectoryError) as error:
             raise DamagedError(f"{url} is missing") from error
+        if manifest.side != side:
+            raise DamagedError(f"{url} belongs to another save")
+        return manifest
 
     def manifests(self, sides: Collection[str]) -> Iterator[SaveManifest]:
         """Yield the manifests of these side folders, and skip any that are missing or damaged."""
@@ -136,10 +157,10 @@ class Catalog:
                 continue
 
     def verify(self, manifest: SaveManifest, share: tuple[int, int] = (0, 1)) -> None:
-        """Check the save's files against their checksums. With `share=(index, count)`, ranks can divide the files."""
+        """Check the ranks' files against their checksums. With `share=(index, count)`, ranks can divide them."""
         side = self.side(manifest.side)
-        by_size = sorted(manifest.files.items(), key=lambda item: -int(item[1].partition(":")[0]))
-        for name, expected in by_size[share[0] :: share[1]]:
+        by_size = sorted(manifest.files.items(), key=lambda item: -size_in(item[1]))
+        for name, expected in [item for item in by_size if item[0] != MAIN][share[0] :: share[1]]:
             try:
                 found = side.checksum(name)
             except FileNotFoundError as error:
@@ -156,36 +177,24 @@ class Catalog:
         for rank in ranks:
             index = side.read(rank_file_name(rank, "json"))
             manifest.files[rank_file_name(rank, "json")] = crc32_checksum([index])
-            manifest.files[rank_file_name(rank, "bin")] = json.loads(index)["checksum"]
+            manifest.files[rank_file_name(rank, "bin")] = RankIndex.parse(index, side.url()).checksum
         return True
 
     def commit(self, manifest: SaveManifest, check_claim: Callable[[], None]) -> None:
         check_claim()
         self.side(manifest.side).write(MANIFEST, manifest.dump())
-        for name in manifest.names:
-            self.folder.copy(f"{SIDES}/{manifest.side}/{MAIN}", name, check_claim)
+        source = f"{SIDES}/{manifest.side}/{MAIN}"
+        for name in manifest.names[:-1]:
+            self.folder.copy(source, name, check_claim)
+        self.folder.move(source, manifest.names[-1], check_claim)
 
-    def clear_before(self, latest: SaveManifest, keep: Collection[str | None]) -> None:
-        """Remove the side folders older than `latest` that no file names, and the leftovers of crashed saves."""
-        newest = latest.side
-        # Read the latest save's files again: a listing's times may be too coarse to show that they were just replaced.
-        self._pointers = {name: known for name, known in self._pointers.items() if name not in latest.names}
-        named = set(self.pointers().values())
-        obsolete = {side for side in self.sides() if side < newest and side not in named and side not in keep}
-        # Keep a side folder that a file without the .ckpt suffix names, or that an unreadable file may name.
-        for manifest in list(self.manifests(obsolete)):
-            pointers = self.pointers(also=manifest.names)
-            if any(pointers.get(name) in (manifest.side, UNREADABLE) for name in manifest.names):
-                obsolete.remove(manifest.side)
-        for side in obsolete:
-            self.folder.remove(f"{SIDES}/{side}", recursive=True)
-        self.folder.child(SIDES).abort_uploads(lambda key: key[: len(newest)] < newest)
-        # Remove a leftover only when it is seen a second time.
-        # A new one may belong to another job, such as the draft of an export.
-        leftovers = {name for name in self.folder.entries() if _LEFTOVER.fullmatch(name)}
-        for name in leftovers & self._leftovers:
-            self.folder.remove(name)
-        self._leftovers = leftovers
+
+def size_in(checksum: str) -> int:
+    return int(checksum.partition(":")[0])
+
+
+def _parts(ranks: int) -> Iterator[str]:
+    return (rank_file_name(rank, suffix) for rank in range(ranks) for suffix in ("bin", "json"))
 
 
 def _json_checksum(value: object) -> str:

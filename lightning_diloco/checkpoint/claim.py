@@ -13,10 +13,11 @@ from pathlib import Path
 
 from typing_extensions import override
 
+from lightning_diloco.checkpoint.catalog import Catalog
 from lightning_diloco.storage.clock import Clock
 from lightning_diloco.storage.folder import Folder
 from lightning_diloco.storage.lease import MISSED_BEATS, Lease, living_holders
-from lightning_diloco.storage.records import DamagedError, Record
+from lightning_diloco.storage.records import Count, DamagedError, Period, Record
 from lightning_diloco.storage.retries import RetryPolicy
 
 log = logging.getLogger("lightning_diloco")
@@ -46,9 +47,9 @@ class ClaimHolder(Record):
     """The contents of a claim file, which identify the writer."""
 
     host: str
-    pid: int
+    pid: Count
     process_table: str | None
-    beat_seconds: float
+    beat_seconds: Period
     is_brief: bool
 
     @property
@@ -71,56 +72,74 @@ class WriterClaim(Lease):
     def __init__(self, folder: Folder, is_brief: bool) -> None:
         super().__init__(Clock(), BEAT_SECONDS)
         self._folder = folder
-        self._token = ""
+        self.token = ""
         self._own = ClaimHolder(socket.gethostname(), os.getpid(), _process_table(), BEAT_SECONDS, is_brief)
         self._beats = count()
         self._is_held = False
+        self._sides_at_start: set[str] = set()
+        # How often the folder was found removed, and was claimed again.
+        self.renewals = 0
 
     def acquire(self) -> None:
         if self.is_lost:
             raise self._lost_error()
+        self._claim_folder()
+        self._sides_at_start = set(Catalog(self._folder).sides())
+
+    def _claim_folder(self) -> None:
         while True:
-            earlier = self._tokens()
+            earlier = self._tokens(self._folder)
             if shared := [token for token in earlier & _held if self._is_own(self._holder(token))]:
-                self._token = shared[0]  # the same folder under another name
+                self.token = shared[0]  # the same folder under another name
                 return
             for token in earlier:
                 self._await_end_of(token)
-            self._token = uuid.uuid4().hex[:8]
-            self._folder.write(_file(self._token, "claim"), self._own.dump())
+            self.token = uuid.uuid4().hex[:8]
+            self._folder.write(_file(self.token, "claim"), self._own.dump())
             # If two jobs claim the folder at once, at least one of them sees the other's file.
-            if self._tokens() <= {self._token, *earlier}:
+            if self._tokens(self._folder) <= {self.token, *earlier}:
                 break
-            self._remove(self._folder, self._token)
+            self._remove(self._folder, self.token)
             self._clock.sleep(random.SystemRandom().uniform(0, BEAT_SECONDS / _POLLS_PER_BEAT))
-        _held.add(self._token)
+        _held.add(self.token)
         self._is_held = True
         self._start_heartbeat()
         for token in earlier:
             self._remove(self._folder, token)
 
     def check(self, policy: RetryPolicy | None = None) -> None:
-        """Raise if the claim is lost. Call this before anything that could harm the job that took the folder over."""
+        """Raise if the claim is lost. Call this before anything that could harm the job that took the folder over.
+
+        If the claim's file is gone and no other job has been here, the folder was removed. It is then made again.
+        """
+        folder = self._folder.with_policy(policy or self._folder.policy)
         try:
-            self._folder.with_policy(policy or self._folder.policy).read(_file(self._token, "claim"))
+            folder.read_record(_file(self.token, "claim"))
         except FileNotFoundError:
-            self.is_lost = True
-            raise self._lost_error() from None
+            self.is_lost = self.is_lost or self._has_successor(folder)
+            if self.is_lost:
+                raise self._lost_error() from None
+            folder.write(_file(self.token, "claim"), self._own.dump())
+            self.renewals += 1
+
+    def _has_successor(self, folder: Folder) -> bool:
+        new_sides = set(Catalog(folder).sides()) - self._sides_at_start
+        return bool(self._tokens(folder) - {self.token}) or any(not side.endswith(self.token) for side in new_sides)
 
     def release(self) -> None:
         """Give up the claim. This never raises, because a claim that stays behind only delays the next writer."""
         if self._is_held:
-            _held.discard(self._token)
+            _held.discard(self.token)
         self._clock.stop(min(_RELEASE_SECONDS, self._folder.policy.timeout_seconds / 2))
 
     @override
     def _renew(self) -> None:
         with suppress(OSError):
-            self._folder.with_policy(RetryPolicy()).write(_file(self._token, "beat"), b"%d" % next(self._beats))
+            self._folder.with_policy(RetryPolicy()).write(_file(self.token, "beat"), b"%d" % next(self._beats))
 
     @override
     def _give_up(self) -> None:
-        self._remove(self._folder.with_policy(RetryPolicy()), self._token)
+        self._remove(self._folder.with_policy(RetryPolicy()), self.token)
 
     def _await_end_of(self, token: str) -> None:
         """Wait until the writer of claim `token` has released it, exited or stopped its heartbeat.
@@ -167,7 +186,7 @@ class WriterClaim(Lease):
     def _lost_error(self) -> OSError:
         return FileNotFoundError(
             f"This job's claim to {self._folder.url()} is gone, so it has stopped writing there. Another job has taken "
-            f"the folder over while this one was frozen or cut off, or {_file(self._token, 'claim')} was deleted."
+            f"the folder over while this one was frozen or cut off."
         )
 
     def _is_own(self, holder: ClaimHolder | None) -> bool:
@@ -176,15 +195,16 @@ class WriterClaim(Lease):
     def _holder(self, token: str) -> ClaimHolder | None:
         data = self._read(token, "claim")
         with suppress(DamagedError, ValueError):
-            return None if data is None else ClaimHolder.parse(data, self._folder.url(_file(token, "claim")))
+            return None if not data else ClaimHolder.parse(data, self._folder.url(_file(token, "claim")))
         return ClaimHolder("an unknown host", 0, None, BEAT_SECONDS, is_brief=False)
 
-    def _tokens(self) -> set[str]:
-        return {found[1] for found in map(_FILE.fullmatch, self._folder.entries()) if found}
+    @staticmethod
+    def _tokens(folder: Folder) -> set[str]:
+        return {found[1] for found in map(_FILE.fullmatch, folder.entries()) if found}
 
     def _read(self, token: str, kind: str) -> bytes | None:
         with suppress(FileNotFoundError):
-            return self._folder.read(_file(token, kind))
+            return self._folder.read_record(_file(token, kind))
         return None
 
     @staticmethod

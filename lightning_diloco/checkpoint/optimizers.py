@@ -56,11 +56,12 @@ def _order(optimizer: Optimizer, local_parameters: Sequence[LocalParameter]) -> 
 
 
 def export(
-    optimizer: Optimizer, state_dict: dict[str, Any], local_parameters: Sequence[LocalParameter]
+    optimizer: Optimizer, state_dict: dict[str, Any], local_parameters: Sequence[LocalParameter], is_in_ckpt: bool
 ) -> tuple[dict[str, Any], list[StateSlice]]:
     """Split `state_dict` into plain values and this rank's slices of the element-wise entries.
 
     A slice's `kind` is the key of its entry.
+    The ranks that hold an entry each take a share, unless it `is_in_ckpt`. Then the first takes it all.
     """
     by_name: dict[str, dict[str, Any]] = {}
     slices = []
@@ -73,8 +74,11 @@ def export(
             elif owned and value.shape == (owned[1] - owned[0],):
                 slices.append(StateSlice(key, item, owned[0], local(value)))
             elif not owned and value.shape == item.parameter.shape:
-                start, stop = even_share(local(value).numel(), item.holders.rank, item.holders.size)
-                slices.append(StateSlice(key, item, start, local(value).reshape(-1)[start:stop]))
+                if not is_in_ckpt:
+                    start, stop = even_share(local(value).numel(), item.holders.rank, item.holders.size)
+                    slices.append(StateSlice(key, item, start, local(value).reshape(-1)[start:stop]))
+                elif item.holders.rank == 0:
+                    slices.append(StateSlice(key, item, 0, value.reshape(-1)))
             else:
                 plain[key] = value
     extras = {key: value for key, value in state_dict.items() if key != "state"}

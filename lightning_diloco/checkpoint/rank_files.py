@@ -1,19 +1,22 @@
 """Writes and reads one rank's part of a save: tensor pieces that any layout can read, and a blob of plain values."""
 
-import json
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
+from lightning_diloco.checkpoint.repeats import Path, follow, with_buffers_filled_in
 from lightning_diloco.comm.parts import Shard
 from lightning_diloco.comm.tensors import as_bytes
 from lightning_diloco.storage import pickles
 from lightning_diloco.storage.folder import Chunk, Folder, crc32_checksum
+from lightning_diloco.storage.records import Count, DamagedError, Record
+from lightning_diloco.storage.tensor_pickles import load_leniently
 
 # Small pieces are read in blocks, so that a model of many small tensors doesn't need a request for each.
 _BLOCK_BYTES = 4 * 2**20
@@ -29,13 +32,40 @@ class StoredSlice:
 
     kind: str
     # None for state that all replicas share.
-    replica: int | None
+    replica: Count | None
     name: str
     dtype: str
-    shape: tuple[int, ...]
+    shape: tuple[Count, ...]
     box: Shard
-    start: int
-    count: int
+    start: Count
+    count: Count
+    # Where the values begin in the rank's file.
+    position: Count = 0
+    # If the .ckpt has these values, the rank's file doesn't. This path then leads to the whole tensor in the .ckpt.
+    in_ckpt: Path | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(vars(torch).get(self.dtype), torch.dtype):
+            raise ValueError(f"{self.dtype!r} is no dtype")
+
+
+@dataclass
+class RankIndex(Record):
+    """Lists what a rank's file holds. The save's manifest has its version and its checksum."""
+
+    checksum: str
+    values_bytes: Count
+    pieces: list[StoredSlice]
+
+    @classmethod
+    @override
+    def _seal(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        return fields
+
+    @classmethod
+    @override
+    def _unseal(cls, document: dict[str, Any], url: str) -> dict[str, Any]:
+        return document
 
 
 def write_rank_files(side: Folder, rank: int, pieces: Iterable[tuple[StoredSlice, Tensor]], values: Chunk) -> None:
@@ -44,32 +74,29 @@ def write_rank_files(side: Folder, rank: int, pieces: Iterable[tuple[StoredSlice
     entries = []
     position = len(values)
     for piece, tensor in pieces:
-        chunks.append(as_bytes(tensor))
-        entries.append(asdict(piece) | {"position": position})
-        position += len(chunks[-1])
+        entries.append(replace(piece, position=position))
+        if piece.in_ckpt is None:
+            chunks.append(as_bytes(tensor))
+            position += len(chunks[-1])
     side.write(rank_file_name(rank, "bin"), *chunks)
-    index = {"checksum": crc32_checksum(chunks), "values_bytes": len(values), "pieces": entries}
-    side.write(rank_file_name(rank, "json"), json.dumps(index).encode())
+    side.write(rank_file_name(rank, "json"), RankIndex(crc32_checksum(chunks), len(values), entries).dump())
 
 
 class RankFiles:
-    """Reads the ranks' files in a side folder that has already been verified."""
+    """Reads the ranks' files in a side folder that has already been verified. `main` is the save's .ckpt."""
 
-    def __init__(self, side: Folder, ranks: int, trusted: bool = False) -> None:
+    def __init__(self, side: Folder, ranks: int, main: Mapping[str, Any], trusted: bool = False) -> None:
         self._side = side
+        self._main = main
         self._trusted = trusted
         self._values_bytes: list[int] = []
-        self._pieces: dict[tuple[str, int | None, str], list[tuple[StoredSlice, int, int]]] = {}
+        self._pieces: dict[tuple[str, int | None, str], list[tuple[StoredSlice, int]]] = {}
         for rank in range(ranks):
-            index = json.loads(side.read(rank_file_name(rank, "json")))
-            self._values_bytes.append(index["values_bytes"])
-            for entry in index["pieces"]:
-                position = entry.pop("position")
-                offset, shape = entry["box"]
-                piece = StoredSlice(
-                    **entry | {"shape": tuple(entry["shape"]), "box": Shard(tuple(offset), tuple(shape))}
-                )
-                self._pieces.setdefault((piece.kind, piece.replica, piece.name), []).append((piece, rank, position))
+            name = rank_file_name(rank, "json")
+            index = RankIndex.parse(side.read_record(name), side.url(name))
+            self._values_bytes.append(index.values_bytes)
+            for piece in index.pieces:
+                self._pieces.setdefault((piece.kind, piece.replica, piece.name), []).append((piece, rank))
         self._block = lru_cache(maxsize=32)(self._read_block)
         self._assembled = lru_cache(maxsize=4)(self._assemble)
 
@@ -87,15 +114,28 @@ class RankFiles:
         return found[0][0] if found else None
 
     def values(self, rank: int) -> dict[str, Any]:
+        values = self._stored_values(rank)
+        return with_buffers_filled_in(values, lambda: self._stored_values(0), self._main)
+
+    def shards(self, rank: int) -> dict[str, tuple[str, Any]]:
+        """Return what `describe_shards` has stored, whatever objects lie beside it."""
+        return self._stored_values(rank, only_tensors=not self._trusted).get("shards", {})
+
+    def trained_names(self, rank: int) -> list[str]:
+        return list(self._stored_values(rank, only_tensors=True)["outer"]["by_name"]["tracked"])
+
+    def _stored_values(self, rank: int, only_tensors: bool = False) -> dict[str, Any]:
         name = rank_file_name(rank, "bin")
-        return pickles.loads(self._side.read(name, 0, self._values_bytes[rank]), self._side.url(name), self._trusted)
+        data = self._side.read(name, 0, self._values_bytes[rank])
+        url = self._side.url(name)
+        return load_leniently(data, url) if only_tensors else pickles.loads(data, url, self._trusted)
 
     def read(self, kind: str, replica: int | None, name: str, box: Shard, start: int, out: Tensor) -> bool:
         """Fill the flat tensor `out` with the values of `box` from `start` on. Return False if none were stored."""
         key = (kind, replica, name)
         if key not in self._pieces:
             return False
-        if any(piece.box == box for piece, _, _ in self._pieces[key]):
+        if any(piece.box == box for piece, _ in self._pieces[key]):
             self._read_within(key, box, start, out)
         elif len(out):
             out.copy_(self._assembled(key, box).view(-1)[start : start + len(out)])
@@ -104,30 +144,40 @@ class RankFiles:
     def _read_within(self, key: tuple[str, int | None, str], box: Shard, start: int, out: Tensor) -> None:
         filled = start
         stop = start + len(out)
-        for piece, rank, position in sorted(self._pieces[key], key=lambda found: found[0].start):
+        for piece, rank in sorted(self._pieces[key], key=lambda found: found[0].start):
             last = min(stop, piece.start + piece.count)
             if piece.box == box and piece.start <= filled < last:
-                dtype = getattr(torch, piece.dtype)
-                first_byte = position + (filled - piece.start) * dtype.itemsize
-                data = self._bytes(rank, first_byte, first_byte + (last - filled) * dtype.itemsize)
-                out[filled - start : last - start].copy_(torch.frombuffer(bytearray(data), dtype=dtype))
+                out[filled - start : last - start].copy_(self._range_of(piece, rank, filled, last))
                 filled = last
         if filled < stop:
-            raise ValueError(f"{self._side.url()} lacks a part of {key[0]} for {key[2]}.")
+            raise self._lacks(key)
+
+    def _range_of(self, piece: StoredSlice, rank: int, start: int, stop: int) -> Tensor:
+        if piece.in_ckpt is not None:
+            return follow(piece.in_ckpt, self._main, self._side.url()).reshape(-1)[start:stop]
+        dtype = getattr(torch, piece.dtype)
+        first_byte = piece.position + (start - piece.start) * dtype.itemsize
+        size = (stop - start) * dtype.itemsize
+        if len(data := self._bytes(rank, first_byte, first_byte + size)) < size:
+            raise self._lacks((piece.kind, piece.replica, piece.name))
+        return torch.frombuffer(bytearray(data), dtype=dtype)
+
+    def _lacks(self, key: tuple[str, int | None, str]) -> DamagedError:
+        return DamagedError(f"{self._side.url()} lacks a part of {key[0]} for {key[2]}.")
 
     def _assemble(self, key: tuple[str, int | None, str], box: Shard) -> Tensor:
         """Assemble a box that was not stored as one, from the stored boxes that overlap it."""
         dtype = getattr(torch, self._pieces[key][0][0].dtype)
         result = torch.empty(box.shape, dtype=dtype)
         filled = 0
-        for stored in {piece.box for piece, _, _ in self._pieces[key]}:
+        for stored in {piece.box for piece, _ in self._pieces[key]}:
             if common := box.intersection(stored):
                 source = torch.empty(stored.shape, dtype=dtype)
                 self._read_within(key, stored, 0, source.view(-1))
                 result[common.relative_to(box).slices] = source[common.relative_to(stored).slices]
                 filled += math.prod(common.shape)
         if filled != result.numel():
-            raise ValueError(f"{self._side.url()} lacks a part of {key[0]} for {key[2]}.")
+            raise self._lacks(key)
         return result
 
     def _bytes(self, rank: int, start: int, stop: int) -> bytes:

@@ -3,12 +3,15 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_diloco.algorithm.settings import Settings
 from lightning_diloco.checkpoint import optimizers
+from lightning_diloco.checkpoint.ordinary import settled_loops
 from lightning_diloco.checkpoint.rank_files import StoredSlice
+from lightning_diloco.checkpoint.repeats import leave_out_repeated_buffers
 from lightning_diloco.checkpoint.stored_weights import describe_shards
 from lightning_diloco.comm.parts import Shard
 from lightning_diloco.comm.tensors import local_reals
@@ -37,8 +40,9 @@ class SaveContents(NamedTuple):
     # Returns any other state that the front end needs to continue exactly. It may run the user's code.
     progress: Callable[[], dict[str, Any]]
     slurm_job: str | None = None
-    # Whether `main` has the unsplit weights even of a sharded model.
-    has_whole_weights: bool = False
+    experiment: str | None = None
+    # Whether `main` is a Trainer's checkpoint. Fabric's has the user's own keys, the optimizers among them.
+    is_trainers: bool = True
 
     @property
     def is_resumable(self) -> bool:
@@ -46,8 +50,21 @@ class SaveContents(NamedTuple):
 
     @property
     def is_sharded(self) -> bool:
-        """Whether the weights must be put together from the ranks' files."""
-        return self.replica is not None and self.replica.is_sharded and not self.has_whole_weights
+        """Whether the weights must be put together from the ranks' files. Fabric gathers them into `main`."""
+        return self.replica is not None and self.replica.is_sharded and self.is_trainers
+
+    @property
+    def has_whole_optimizers(self) -> bool:
+        return self.replica is None or not (self.replica.splits_optimizer or self.replica.is_sharded)
+
+    def checkpoint(self, progress: dict[str, Any] | None = None) -> dict[str, Any]:
+        """Return the entries of the .ckpt. `progress` is the result of the function of that name, if it was called."""
+        main = {key: value for key, value in self.main.items() if not (self.is_sharded and key == "state_dict")}
+        if self.is_trainers and self.optimizer_states is not None and self.has_whole_optimizers:
+            main["optimizer_states"] = self.optimizer_states
+            if progress:
+                main["loops"] = settled_loops(main["loops"], progress)
+        return main
 
 
 class RankSnapshot(NamedTuple):
@@ -61,6 +78,7 @@ def take_snapshot(contents: SaveContents, replica: Replica, progress: dict[str, 
     """Collect this rank's part of a save. Collective. A save that can't be resumed holds only the weights."""
     loop = contents.loop
     position = replica.groups.position
+    world = replica.groups.world
     resumable = contents.is_resumable
     written = progress.pop("written", ())
     values: dict[str, Any] = {}
@@ -69,6 +87,7 @@ def take_snapshot(contents: SaveContents, replica: Replica, progress: dict[str, 
     # After `fit`, a save of the weights alone takes them from the module, because they may have been changed since.
     if loop is not None and (resumable or not loop.finished):
         values["outer"], slices = state.export(loop, once=True)
+        slices = _without_repeats(slices, contents, loop)
         slices = [_as_written(part) if part.source.name in written else part for part in slices]
         shared = [
             part for part in slices if part.kind not in state.PER_REPLICA and (resumable or part.kind == "global")
@@ -80,7 +99,8 @@ def take_snapshot(contents: SaveContents, replica: Replica, progress: dict[str, 
         values["optimizers"] = []
         with_states = zip(contents.optimizers, contents.optimizer_states or (), strict=True)
         for index, (optimizer, saved) in enumerate(with_states):
-            plain, slices = optimizers.export(optimizer, saved, replica.parameters)
+            is_in_ckpt = contents.has_whole_optimizers and position.replica == 0
+            plain, slices = optimizers.export(optimizer, saved, replica.parameters, is_in_ckpt)
             values["optimizers"].append(plain)
             per_replica += [part._replace(kind=f"inner/{index}/{part.kind}") for part in slices]
     if contents.is_sharded and position.replica == 0:
@@ -93,8 +113,26 @@ def take_snapshot(contents: SaveContents, replica: Replica, progress: dict[str, 
             item for item in replica.parameters if item.name not in outer["tracked"] and item.holders.rank == 0
         ]
         shared += [StateSlice("global", item, 0, local_reals(item.parameter).reshape(-1)) for item in untracked]
+    if "outer" in values:
+        leave_out_repeated_buffers(values["outer"]["by_name"], contents.checkpoint().get("state_dict", {}), world)
     pieces = [_stored(part, None) for part in shared] + [_stored(part, position.replica) for part in per_replica]
     return RankSnapshot(values, [(piece, tensor) for piece, tensor in pieces if piece.count])
+
+
+def _without_repeats(slices: list[StateSlice], contents: SaveContents, loop: Loop) -> list[StateSlice]:
+    """Leave out local weights that equal `G`, and give `G` to the replica that writes the .ckpt.
+
+    That replica's first rank can then leave out what the .ckpt holds. Collective over the replica.
+    """
+    whole = state.global_slices(loop)
+    if min(loop.synced_at) == loop.steps:
+        own = [part.values for part in slices if part.kind == "local"]
+        pairs = zip(own, (part.values for part in whole), strict=False)
+        if all(loop.groups.replica.gather_objects(all(torch.equal(x, g.to(x)) for x, g in pairs))):
+            slices = [part for part in slices if part.kind != "local"]
+    if contents.is_sharded:
+        return slices
+    return [part for part in slices if part.kind != "global"] + (whole if loop.weights.is_first_replica else [])
 
 
 def _as_written(part: StateSlice) -> StateSlice:

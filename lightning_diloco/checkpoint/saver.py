@@ -4,26 +4,28 @@ import os
 import sys
 import time
 import uuid
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from datetime import timedelta
 from functools import partial
+from itertools import count
 from typing import Any, NamedTuple
 
 import fsspec
-from lightning_utilities.core.apply_func import apply_to_collection
-from torch import Tensor
 
-from lightning_diloco.checkpoint.catalog import KEY, SIDES, VERSION, Catalog, SaveManifest
+from lightning_diloco.checkpoint.catalog import KEY, SIDES, UNREADABLE, VERSION, Catalog, SaveManifest
 from lightning_diloco.checkpoint.claim import WriterClaim
-from lightning_diloco.checkpoint.rank_snapshot import RankSnapshot, SaveContents, take_snapshot
+from lightning_diloco.checkpoint.cleanup import CleanUp
+from lightning_diloco.checkpoint.lineage import Lineage
+from lightning_diloco.checkpoint.rank_snapshot import SaveContents, take_snapshot
+from lightning_diloco.checkpoint.search import Candidate
 from lightning_diloco.checkpoint.storage_waits import gather_from_storage, on_first_rank
 from lightning_diloco.checkpoint.stored_weights import is_hyperparameter_key
 from lightning_diloco.checkpoint.upload import StagedPart, Staging, Upload
 from lightning_diloco.comm.context import Context
 from lightning_diloco.comm.groups import gather_or_raise, run_or_raise
+from lightning_diloco.comm.nested import copy_with
 from lightning_diloco.comm.tensors import reshard
 from lightning_diloco.comm.world import warn_on_first_rank
 from lightning_diloco.engine.meetings import Flag
@@ -33,9 +35,6 @@ from lightning_diloco.storage import pickles
 from lightning_diloco.storage.folder import Folder, split_url
 from lightning_diloco.storage.retries import RetryPolicy
 from lightning_diloco.tasks import LongWait
-
-# Clean-up delays the next save and a pre-empted job's exit, so in an outage it gives up after this long.
-_CLEAN_UP_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
@@ -54,8 +53,6 @@ class SaveFolder(NamedTuple):
     catalog: Catalog
     # Whether all ranks see the same files there.
     is_shared: bool
-    # The same folder, with the short timeout of clean-up.
-    for_clean_up: Catalog
 
 
 class Saver:
@@ -64,29 +61,29 @@ class Saver:
     `open`, `claim`, `save`, `remove` and `wait` are collective.
     """
 
-    def __init__(self, world: Context, timeout: timedelta) -> None:
+    def __init__(self, world: Context, timeout: timedelta, lineage: Lineage) -> None:
         self._world = world
         self.policy = RetryPolicy(timeout.total_seconds(), retries_until_timeout=True)
-        # By folder: the resumable save that was last committed there.
-        self._latest: dict[str, SaveManifest] = {}
+        self.lineage = lineage
+        self._clean_up = CleanUp(lineage, self.policy.timeout_seconds)
         self._folders: dict[str, SaveFolder] = {}
         # The claims by folder. Only rank 0 acquires its claims.
         self._claims: dict[str, WriterClaim] = {}
         self._lost_claims: dict[str, WriterClaim] = {}
-        # Files that clean-up has yet to remove.
-        self._obsolete: list[str] = []
         self._staging = Staging()
         self._request: SaveRequest | None = None
         self._in_flight: tuple[Upload, SaveFolder, SaveRequest] | None = None
-        # The file and the save that this run resumed from. Neither is ever removed.
+        # The file and the save that this run resumed from. The file is never removed.
         self._resumed_url: str | None = None
         self._resumed: SaveManifest | None = None
         # The time from the start of the latest save to its commit.
         self.seconds = 0.0
 
-    def note_resumed(self, url: str, manifest: SaveManifest | None) -> None:
-        self._resumed_url = url
-        self._resumed = manifest
+    def note_resumed(self, found: Candidate, is_same_run: bool = True) -> None:
+        self._resumed_url = found.url
+        self._resumed = found.manifest
+        if found.side:
+            self.lineage.resume(found.side, found.ancestors, is_same_run)
 
     def open(self, folder: Folder) -> SaveFolder:
         """Return the `SaveFolder` for `folder`.
@@ -109,8 +106,7 @@ class Saver:
                     f"Checkpoints can't be kept in {folder.url()}. Check that the bucket or folder exists, and the "
                     f"endpoint, credentials and permissions. {error}"
                 ) from error
-            with_short_timeout = folder.with_policy(RetryPolicy(min(_CLEAN_UP_SECONDS, self.policy.timeout_seconds)))
-            self._folders[folder.root] = SaveFolder(Catalog(folder), all(seen), Catalog(with_short_timeout))
+            self._folders[folder.root] = SaveFolder(Catalog(folder), all(seen))
         return self._folders[folder.root]
 
     def claim(self, folder: Folder, is_brief: bool = False) -> WriterClaim:
@@ -140,6 +136,24 @@ class Saver:
         finally:
             if is_brief:
                 self._claims.pop(folder.root).release()
+
+    def own_last_file(self, folder: Folder) -> str:
+        """Return the URL of last.ckpt, or of last-v1.ckpt and so on where other runs have taken that name.
+
+        The folder stays claimed, so that two runs that are pre-empted together can't choose the same name.
+        """
+
+        def choose() -> str:
+            pointers = Catalog(folder).pointers()
+            names = (f"last-v{number}.ckpt" if number else "last.ckpt" for number in count())
+            own = {name for name, side in pointers.items() if side and side != UNREADABLE and self.lineage.owns(side)}
+            taken = {name for name in pointers.keys() - own if folder.url(name) != self._resumed_url}
+            return folder.url(next(name for name in names if name not in taken))
+
+        self.wait()
+        self.open(folder)
+        self.claim(folder, is_brief=True)
+        return on_first_rank(self._world, choose, f"list {folder.url()}")
 
     def folder(self, url: str, storage_options: dict[str, Any] | None = None) -> tuple[Folder, str]:
         """Like `split_url`, but by default use the storage options that this folder or a parent was opened with."""
@@ -180,78 +194,71 @@ class Saver:
                 f"A sharded model must be saved where all ranks see the same files, unlike {folder.url()}."
             )
         with self._writing(folder, request.in_background) as claim:
-            self._obsolete = [url for url in self._obsolete if url not in saves]
             needs_side_folder = contents.is_sharded or (resumable and target.is_shared)
             if replica is None or not needs_side_folder:
                 self._save_single_file(contents, folder, name, claim)
                 return
-            step = contents.step
-            latest = self._latest.get(folder.root, self._resumed)
-            previous = None
-            if latest is not None:
-                previous = latest.previous if latest.step == step else latest.side
             manifest = SaveManifest(
                 side=on_first_rank(world, partial(self._new_side, target, claim), f"list {folder.url()}"),
-                step=step,
+                step=contents.step,
                 round=contents.loop.round if contents.loop else 0,
                 resumable=resumable,
                 topology=asdict(replica.groups.topology),
                 settings=contents.settings.summary(),
                 names=[self.folder(url)[1] for url in saves],
-                previous=previous,
                 slurm_job=contents.slurm_job,
+                experiment=contents.experiment,
+                ancestors=self.lineage.ancestors,
             )
 
             def after_commit() -> None:
                 self.seconds = time.monotonic() - started
-                self._clean_up(target, claim, manifest, request.removals)
+                # Until training has begun, the resume still reads its side folder.
+                keep = self._resumed.side if self._resumed and self._resumed.step == manifest.step else None
+                self._clean_up.run(folder, claim, self._removable(request.removals), manifest, keep)
 
-            snapshot = self._snapshot(contents, replica)
-            part = run_or_raise(world, partial(self._stage, snapshot, contents.main, manifest, contents.is_sharded))
-            self._in_flight = Upload(target.catalog, part, claim.check, after_commit), target, request
+            before_commit = partial(self._clean_up.before_replacing, folder, manifest.names)
+            part = self._stage(contents, replica, manifest)
+            self._in_flight = Upload(target.catalog, part, claim, before_commit, after_commit), target, request
             if not request.in_background:
                 self.wait()
                 self._staging = Staging()
 
     def _new_side(self, target: SaveFolder, claim: WriterClaim) -> str:
         claim.check()
-        return target.catalog.new_side()
+        return self.lineage.new_side(target.catalog.sides(), claim.token)
 
-    def _snapshot(self, contents: SaveContents, replica: Replica) -> RankSnapshot:
-        """Take this rank's snapshot.
+    def _stage(self, contents: SaveContents, replica: Replica, manifest: SaveManifest) -> StagedPart:
+        """Copy this rank's part of the save to host memory.
 
         The user's code runs first, because it may fail on one rank alone and the snapshot runs collectives.
         """
+        rank = self._world.rank
         reshard(replica.model)
         progress = run_or_raise(self._world, lambda: contents.progress() if contents.is_resumable else {})
-        return take_snapshot(contents, replica, progress)
+        snapshot = take_snapshot(contents, replica, progress)
 
-    def _stage(
-        self, snapshot: RankSnapshot, checkpoint: dict[str, Any], manifest: SaveManifest, is_sharded: bool
-    ) -> StagedPart:
-        rank = self._world.rank
-        values = snapshot.values
-        pieces = [(piece, self._staging.copy(tensor)) for piece, tensor in snapshot.slices]
-        main = self._main(checkpoint, manifest, is_sharded) if rank == 0 else None
-        self._staging.finish()
-        blob = pickles.dumps(values)
-        if main is not None:
-            hyperparameters = {key: value for key, value in main.items() if is_hyperparameter_key(key)}
-            manifest = replace(manifest, unsafe_hyperparameters=pickles.refused_types(pickles.dumps(hyperparameters)))
-            # Warn at the first save, so that the user doesn't find out at the first resume.
-            if refused := pickles.refused_types(blob):
-                warn_on_first_rank(
-                    f"Checkpoints hold {refused}, which resuming won't load, because that could run code. Store "
-                    "plain values instead, or admit the classes with `torch.serialization.add_safe_globals`."
-                )
-        return StagedPart(manifest, rank, pieces, blob, main)
+        def copy() -> StagedPart:
+            pieces = [(piece, self._staging.copy(tensor)) for piece, tensor in snapshot.slices]
+            main = None if rank else self._staged_checkpoint(contents.checkpoint(progress))
+            self._staging.finish()
+            blob = pickles.dumps(snapshot.values)
+            if main is not None:
+                main[KEY] = self._entry(contents) | {"side": f"{SIDES}/{manifest.side}"}
+                _warn_of_unsafe_types(blob)
+            return StagedPart(manifest, rank, pieces, blob, main)
 
-    def _main(self, checkpoint: dict[str, Any], manifest: SaveManifest, is_sharded: bool) -> dict[str, Any]:
-        main = {key: value for key, value in checkpoint.items() if not (is_sharded and key == "state_dict")}
-        main = apply_to_collection(main, Tensor, self._staging.copy, allow_frozen=True)
-        if "state_dict" in main and hasattr(checkpoint["state_dict"], "_metadata"):
-            main["state_dict"]._metadata = checkpoint["state_dict"]._metadata
-        return main | {KEY: {"version": VERSION, "side": f"{SIDES}/{manifest.side}"}}
+        return run_or_raise(self._world, copy)
+
+    def _staged_checkpoint(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        # Hyperparameters don't change, and may hold whole modules.
+        changing = {key: value for key, value in checkpoint.items() if not is_hyperparameter_key(key)}
+        return checkpoint | copy_with(changing, self._staging.copy)
+
+    def _entry(self, contents: SaveContents) -> dict[str, Any]:
+        """Return this package's entry in a .ckpt, which is what a resume from the file alone knows of the run."""
+        entry = {"version": VERSION, "run": self.lineage.run, "settings": contents.settings.summary()}
+        return entry | ({"data_shards": contents.replica.groups.topology.data_shard(0)[1]} if contents.replica else {})
 
     def _save_single_file(self, contents: SaveContents, folder: Folder, name: str, claim: WriterClaim) -> None:
         """Write one file with the first rank's state, and no side folder."""
@@ -260,14 +267,12 @@ class Saver:
                 f"The ranks don't all see {folder.url()}, so checkpoints there lack the outer momentum and each "
                 "rank's state, and a run can't be resumed exactly. Save to a shared file system or to S3."
             )
-        checkpoint = contents.main
-        is_split = contents.replica and (contents.replica.splits_optimizer or contents.replica.is_sharded)
-        if contents.optimizer_states is not None and not is_split:
-            checkpoint = checkpoint | {"optimizer_states": contents.optimizer_states}
 
         def write() -> None:
             claim.check()
-            folder.write(name, pickles.dumps(checkpoint))
+            self._clean_up.before_replacing(folder, [name])
+            folder.write(name, pickles.dumps(contents.checkpoint() | {KEY: self._entry(contents)}))
+            self._clean_up.run(folder, claim, ())
 
         on_first_rank(self._world, write, f"write {folder.url(name)}")
         _forget_listings(folder)
@@ -276,32 +281,15 @@ class Saver:
         self.wait()
         url = self._world.broadcast_object(url)
         folder = self.folder(url)[0]
-        target = self.open(folder)
-        latest = self._latest.get(folder.root)
+        self.open(folder)
         with self._writing(folder) as claim:
-            on_first_rank(self._world, lambda: self._clean_up(target, claim, latest, [url]), f"remove {url}")
+            on_first_rank(
+                self._world, lambda: self._clean_up.run(folder, claim, self._removable([url])), f"remove {url}"
+            )
         _forget_listings(folder)
 
-    def _clean_up(self, target: SaveFolder, claim: WriterClaim, latest: SaveManifest | None, urls: list[str]) -> None:
-        """Remove `urls` and old side folders. A failure is only a warning, because the save itself is safe."""
-        catalog = target.for_clean_up
-        self._obsolete += urls
-        try:
-            claim.check(catalog.folder.policy)
-            while self._obsolete:
-                folder, name = self.folder(self._obsolete[0])
-                if folder.url(name) != self._resumed_url:
-                    folder.with_policy(catalog.folder.policy).remove(name)
-                del self._obsolete[0]
-            if latest is not None:
-                catalog.clear_before(latest, keep=[latest.previous, self._resumed.side if self._resumed else None])
-        except (OSError, ValueError) as error:
-            # Move the first file to the back, so that a file that can never be removed doesn't block the others.
-            self._obsolete = self._obsolete[1:] + self._obsolete[:1]
-            warnings.warn(
-                f"Old checkpoints in {catalog.folder.url()} were not cleared away. The next save tries again. {error}",
-                stacklevel=1,
-            )
+    def _removable(self, urls: list[str]) -> list[tuple[Folder, str]]:
+        return [(folder, name) for folder, name in map(self.folder, urls) if folder.url(name) != self._resumed_url]
 
     def flags(self) -> Flag:
         if self._in_flight is None:
@@ -341,8 +329,6 @@ class Saver:
             self._finish_alone()
             raise
         self._in_flight = None
-        if upload.manifest.resumable:
-            self._latest[target.catalog.folder.root] = upload.manifest
         _forget_listings(target.catalog.folder)
         request.on_commit()
         return True
@@ -367,6 +353,15 @@ class Saver:
             self._in_flight = None
             if error := upload.finish_alone(is_urgent=sys.exc_info()[0] is KeyboardInterrupt):
                 warn_on_first_rank(f"The save in flight failed too: {error}")
+
+
+def _warn_of_unsafe_types(blob: memoryview) -> None:
+    """Warn at the first save, so that the user doesn't find out at the first resume."""
+    if refused := pickles.refused_types(blob):
+        warn_on_first_rank(
+            f"Checkpoints hold {refused}, which resuming won't load, because that could run code. Store plain values "
+            "instead, or admit the classes with `torch.serialization.add_safe_globals`."
+        )
 
 
 def _lies_in(folder: Folder, root: str) -> bool:

@@ -1,25 +1,20 @@
-"""Finds the checkpoint to resume from, and falls back to an earlier one if it is damaged."""
+"""Finds the checkpoints that a path, or "last", can refer to."""
 
-import warnings
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 
 from lightning_diloco.checkpoint import script_runs
-from lightning_diloco.checkpoint.catalog import KEY, MAIN, UNREADABLE, VERSION, Catalog, SaveManifest
-from lightning_diloco.checkpoint.storage_waits import gather_from_storage, on_first_rank
-from lightning_diloco.comm.context import Context
-from lightning_diloco.storage import pickles
+from lightning_diloco.checkpoint.catalog import MAIN, SIDES, UNREADABLE, Catalog, SaveManifest
+from lightning_diloco.checkpoint.lineage import UNNAMED_RUN, run_of, sequence_of
 from lightning_diloco.storage.folder import Folder
-from lightning_diloco.storage.records import DamagedError, check_version
 
 
 @dataclass
 class Candidate:
     """Something that a run may resume from.
 
-    A save of this package has a `side`. An ordinary checkpoint has only a `name`. A script's run has neither.
+    A save of this package has a `side`, and a `manifest` if that side folder is at hand and its manifest is intact.
+    An ordinary checkpoint has only a `name`. A script's run has none of these.
     """
 
     folder: Folder
@@ -29,109 +24,98 @@ class Candidate:
 
     @property
     def url(self) -> str:
-        if self.name is None and self.side is not None:
-            return Catalog(self.folder).side(self.side).url(MAIN)
         return self.folder.url(self.name or "")
+
+    @property
+    def run(self) -> str:
+        """The run's id. A checkpoint that names no run is a run of its own."""
+        return self.url if self.side is None else run_of(self.side)
+
+    @property
+    def ancestors(self) -> list[str]:
+        return self.manifest.ancestors if self.manifest else []
 
 
 def newest_first(folders: Sequence[Folder]) -> list[Candidate]:
     """List everything in the folders that a run could resume from. The list is empty only if they hold nothing."""
     found = [candidates for folder in folders if (candidates := _in_folder(folder))]
+    found = [candidates for candidates in found if candidates[0].side] or found[:1]
     # Sequence numbers order the saves within a folder. Folders can only be ordered by their steps.
     found.sort(key=lambda candidates: -next((c.manifest.step for c in candidates if c.manifest), 0))
     return [candidate for candidates in found for candidate in candidates]
 
 
-def _in_folder(folder: Folder) -> list[Candidate]:
-    catalog = Catalog(folder)
-    pointers = catalog.pointers()
-    if saves := _saves(catalog, pointers):
-        return saves
-    if ordinary := [name for name, side in pointers.items() if side in (None, UNREADABLE)]:
-        newest = max(ordinary, key=lambda name: (name.startswith("last"), folder.modified(name)))
-        return [Candidate(folder, newest)]
-    return [Candidate(nodes)] if (nodes := script_runs.find(folder)) else []
+def of_one_run(candidates: Sequence[Candidate]) -> list[Candidate]:
+    """Return the candidates of the only run among them that no other has continued. Raise if there are several."""
+    newest = {candidate.run: candidate for candidate in reversed(candidates)}
+    runs = [run for run, save in newest.items() if not any(_continues(other, save) for other in newest.values())]
+    if len(runs) > 1:
+        raise ValueError(
+            f"The last checkpoint could be that of {len(runs)} runs: {' or '.join(newest[run].url for run in runs)}. "
+            "Give the path of the one that you mean, and give each run a folder of its own."
+        )
+    return [candidate for candidate in candidates if candidate.run in runs]
+
+
+def _continues(later: Candidate, earlier: Candidate) -> bool:
+    return earlier.run in later.ancestors and sequence_of(str(later.side)) > sequence_of(str(earlier.side))
 
 
 def starting_at(folder: Folder, name: str) -> list[Candidate]:
-    """List the checkpoint at a path, followed by the save before it."""
+    """List the checkpoint at a path. Any further candidate is a copy of that same file."""
     if name == script_runs.FILE and (nodes := script_runs.find_above(folder)):
         return [Candidate(nodes)]
     if not name.endswith(".ckpt") and (nodes := script_runs.find(folder.child(name))):
         return [Candidate(nodes)]
     catalog = Catalog(folder)
-    return _saves(catalog, {name: catalog.pointer(name)}) or [Candidate(folder, name)]
+    side = catalog.pointer(name)
+    if side is None or side == UNREADABLE:
+        return [Candidate(folder, name)]
+    save = Candidate(folder, name, side, next(catalog.manifests([side]), None))
+    return [save, *_copies_of_version_1(catalog, [side])]
+
+
+def _in_folder(folder: Folder) -> list[Candidate]:
+    catalog = Catalog(folder)
+    pointers = catalog.pointers()
+    saves = _saves(catalog, pointers)
+    sizes = {name: entry["size"] for name, entry in folder.entries().items()}
+    others = pointers.keys() - {save.name for save in saves}
+    ordinary = [name for name in others if pointers[name] in (None, UNREADABLE) and sizes.get(name)]
+    if not saves and not ordinary:
+        return [Candidate(nodes)] if (nodes := script_runs.find(folder)) else []
+    if not saves:
+        return [Candidate(folder, max(ordinary, key=lambda name: (_is_last(name), folder.modified(name))))]
+    # Another strategy may have trained on in this folder.
+    lasts = [name for name in ordinary if _is_last(name) and pointers[name] is None]
+    later = [name for name in lasts if folder.modified(name) > folder.modified(str(saves[0].name))]
+    return saves + [Candidate(folder, name) for name in later]
+
+
+def _is_last(name: str) -> bool:
+    return name.startswith("last")
 
 
 def _saves(catalog: Catalog, pointers: dict[str, str | None]) -> list[Candidate]:
-    # If a save has several names, prefer last.ckpt, because rotation never removes the file that a run resumed from.
-    names = {side: name for name, side in sorted(pointers.items(), key=lambda item: item[0].startswith("last")) if side}
-    if names.pop(UNREADABLE, None):
+    sides = catalog.sides()
+    named = {name: side for name, side in pointers.items() if side and side != UNREADABLE}
+    if UNREADABLE in pointers.values():
         # An unreadable file can't name its save. Use the newest save that was committed under the file's name.
-        sound = list(catalog.manifests(catalog.sides()))
-        owners = {name: m.side for m in sound for name in m.names if pointers.get(name) == UNREADABLE}
-        names |= {side: name for name, side in owners.items()}
-    manifests = {manifest.side: manifest for manifest in catalog.manifests(names)}
-    earlier = {manifest.previous for manifest in manifests.values() if manifest.previous}
-    if damaged := names.keys() - manifests.keys():
-        earlier |= {side for side in catalog.sides() if side < max(damaged)}
-    manifests |= {manifest.side: manifest for manifest in catalog.manifests(earlier)}
-    sides = sorted(names.keys() | manifests.keys(), reverse=True)
-    saves = [Candidate(catalog.folder, names.get(side), side, manifests.get(side)) for side in sides]
+        manifests = catalog.manifests(sides)
+        named |= {name: m.side for m in manifests for name in m.names if pointers.get(name) == UNREADABLE}
+    # A file without its side folder was copied here, so it counts only as last.ckpt, or where there is nothing else.
+    named = {name: side for name, side in named.items() if side in sides or _is_last(name)} or named
+    by_side = {manifest.side: manifest for manifest in catalog.manifests(set(named.values()) & set(sides))}
+    # If a save has several names, prefer last.ckpt, because rotation never removes the file that a run resumed from.
+    saves = [Candidate(catalog.folder, name, named[name], by_side.get(named[name])) for name in named]
+    saves.sort(key=lambda save: not _is_last(str(save.name)))
+    newest_unnamed = max((side for side in named.values() if run_of(side) == UNNAMED_RUN), default="")
+    saves += _copies_of_version_1(catalog, [side for side in sides if side <= newest_unnamed])
+    saves.sort(key=lambda save: -sequence_of(str(save.side)))
     return [save for save in saves if save.manifest is None or save.manifest.resumable or len(pointers) == 1]
 
 
-def first_intact(candidates: Sequence[Candidate], world: Context) -> Candidate:
-    """Return the first candidate whose files all match their checksums. The ranks share the reading."""
-    problems: list[str] = []
-    for candidate in candidates:
-        purpose = f"verify {candidate.url}"
-        found = gather_from_storage(world, partial(_problem, candidate, world), purpose) if candidate.side else []
-        if problem := next((problem for problem in found if problem), None):
-            problems.append(f"{candidate.url} can't be used: {problem}.")
-            continue
-        if problems:
-            warnings.warn(f"{' '.join(problems)} Falling back to {candidate.url}.", stacklevel=1)
-        if candidate.manifest and candidate.name and on_first_rank(world, partial(is_altered, candidate), purpose):
-            warnings.warn(
-                f"{candidate.url} is damaged or was edited: it does not match its checksum. "
-                "Resuming from the intact copy in its side folder.",
-                stacklevel=1,
-            )
-        return candidate
-    raise DamagedError(
-        f"{' '.join(problems)} There is no earlier checkpoint to fall back on. Restore the file, or start a new run "
-        "from the weights that `lightning_diloco.load_global_weights` can still read."
-    )
-
-
-def _problem(candidate: Candidate, world: Context) -> str | None:
-    catalog = Catalog(candidate.folder)
-    try:
-        catalog.verify(candidate.manifest or catalog.manifest(str(candidate.side)), (world.rank, world.size))
-    except DamagedError as error:
-        return str(error)
-    return None
-
-
-def is_altered(candidate: Candidate) -> bool:
-    """Return whether a save's .ckpt differs from the copy in its side folder."""
-    folder = candidate.folder
-    name = candidate.name
-    manifest = candidate.manifest
-    assert manifest and name
-    try:
-        if folder.checksum(name) == manifest.files[MAIN]:
-            return False
-        side = Catalog(folder).pointer(name)
-    except FileNotFoundError:
-        return False  # a live run has rotated it away
-    if side not in (manifest.side, None, UNREADABLE):
-        return False  # a live run has replaced it with another save
-    version = manifest.version
-    # If the pointer is unreadable, the file's version may be damaged too, so the manifest's version is used.
-    if side != UNREADABLE:
-        with suppress(ValueError, KeyError, TypeError):
-            version = pickles.loads(folder.read(name), candidate.url)[KEY]["version"]
-    check_version(version, candidate.url, VERSION)
-    return True
+def _copies_of_version_1(catalog: Catalog, sides: list[str]) -> list[Candidate]:
+    """List the copies of their .ckpt that side folders of version 1 hold."""
+    manifests = catalog.manifests([side for side in sides if run_of(side) == UNNAMED_RUN])
+    return [Candidate(catalog.folder, f"{SIDES}/{m.side}/{MAIN}", m.side, m) for m in manifests]

@@ -1,5 +1,6 @@
 """Loads a checkpoint into a run, part by part as the run is set up."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import Any, NamedTuple
@@ -10,10 +11,10 @@ from torch.optim import Optimizer
 
 from lightning_diloco.algorithm.settings import Settings
 from lightning_diloco.checkpoint import optimizers, script_runs
-from lightning_diloco.checkpoint.catalog import KEY, MAIN, Catalog, SaveManifest
+from lightning_diloco.checkpoint.catalog import KEY, Catalog, SaveManifest
 from lightning_diloco.checkpoint.rank_files import RankFiles, read_whole
 from lightning_diloco.checkpoint.search import Candidate
-from lightning_diloco.checkpoint.stored_weights import StoredWeights, read_main
+from lightning_diloco.checkpoint.stored_weights import StoredWeights, read_main, side_named_in
 from lightning_diloco.comm.context import Context
 from lightning_diloco.comm.groups import Groups
 from lightning_diloco.comm.parts import Shard
@@ -28,6 +29,9 @@ from lightning_diloco.replica.agreement import differences
 from lightning_diloco.replica.layout import Layout
 from lightning_diloco.replica.placement import LocalParameter, live_state
 from lightning_diloco.replica.replica import Replica
+from lightning_diloco.storage.records import DamagedError
+
+log = logging.getLogger("lightning_diloco")
 
 
 class ResumeTarget(NamedTuple):
@@ -147,6 +151,29 @@ class CheckpointSource:
             warn_on_first_rank(f"Resuming from {self.url} could not carry over {'; '.join(not_restored)}.")
 
 
+class FileSource(CheckpointSource):
+    """Loads the .ckpt of one of this package's saves, without its side folder."""
+
+    def __init__(self, to: ResumeTarget, url: str, checkpoint: dict[str, Any]) -> None:
+        super().__init__(to, url, checkpoint)
+        self._entry = checkpoint[KEY]
+        if "data_shards" in self._entry:
+            self.progress["data_shards"] = self._entry["data_shards"]
+
+    def load_outer_state(self, loop: Loop) -> None:
+        announce_file_alone(self.url, loop.groups.world)
+        if "settings" in self._entry:
+            state.keep_options(loop, {"settings": self._entry["settings"], "is_tuning": True})
+
+
+def announce_file_alone(url: str, world: Context) -> None:
+    if world.rank == 0:
+        log.warning(
+            f"DiLoCo: resuming from {url} alone, without a side folder that matches it: the outer momentum, the round "
+            "and the random state start afresh, and every replica takes the first one's optimizer."
+        )
+
+
 class ScriptSource(CheckpointSource):
     """Loads the run of a hand-written DiLoCo script."""
 
@@ -184,8 +211,11 @@ class SaveSource(CheckpointSource):
         assert found.manifest is not None
         self.manifest = found.manifest
         side = Catalog(found.folder).side(found.manifest.side)
-        super().__init__(to, found.url, {"state_dict": {}} | read_main(side, MAIN, trusted, self.manifest))
-        self._parts = RankFiles(side, self.manifest.topology["world_size"], trusted)
+        main = read_main(found.folder, str(found.name), trusted)
+        if side_named_in(main) != found.side:
+            raise DamagedError(f"{found.url} was replaced while it was being read. Try again.")
+        super().__init__(to, found.url, {"state_dict": {}} | main)
+        self._parts = RankFiles(side, self.manifest.topology["world_size"], main, trusted)
         self._stored_name = NameMatcher(name for kind in self._parts.kinds() for name in self._parts.shapes(kind))
         if self.fitting and self.manifest.resumable:
             self._read_values(to, Topology(**self.manifest.topology))
@@ -295,6 +325,6 @@ def _source_of(to: ResumeTarget, found: Candidate, trusted: bool, model: nn.Modu
     if found.name is None:
         return ScriptSource(to, found, trusted, model)
     checkpoint = read_main(found.folder, found.name, trusted)
-    if KEY in checkpoint and "state_dict" not in checkpoint:
-        raise ValueError(f"{found.url} holds a sharded model, and no longer names the side folder with its weights.")
-    return CheckpointSource(to, found.url, checkpoint)
+    if "state_dict" not in checkpoint:
+        raise ValueError(f"{found.url} holds no weights, and names no side folder that has them.")
+    return (FileSource if KEY in checkpoint else CheckpointSource)(to, found.url, checkpoint)

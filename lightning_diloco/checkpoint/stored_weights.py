@@ -1,22 +1,30 @@
 """Reads the global weights in a checkpoint, whichever layout saved them."""
 
 import os
+import pickle
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lightning_diloco.checkpoint.catalog import KEY, VERSION, Catalog, SaveManifest
+from lightning_diloco.checkpoint.catalog import KEY, SIDES, VERSION, Catalog, SaveManifest
+from lightning_diloco.checkpoint.lineage import SIDE
 from lightning_diloco.checkpoint.rank_files import RankFiles, read_whole
 from lightning_diloco.comm.parts import Shard
 from lightning_diloco.comm.tensors import flat_views, local_reals
 from lightning_diloco.comm.topology import Topology
-from lightning_diloco.names import NameMatcher
+from lightning_diloco.names import NameMatcher, listed
 from lightning_diloco.replica.placement import LocalParameter, live_state
 from lightning_diloco.storage import pickles
 from lightning_diloco.storage.folder import Folder, split_url
 from lightning_diloco.storage.records import DamagedError, check_version
+from lightning_diloco.storage.tensor_pickles import load_leniently
+
+
+class DamagedCheckpointError(DamagedError, ValueError):
+    """A .ckpt fails the checksums of its own archive."""
 
 
 def describe_shards(
@@ -46,7 +54,7 @@ class StoredWeights:
         self.keys = list(whole)
         if parts is not None and manifest is not None and not whole:
             leaders = Topology(**manifest.topology).stage_leaders
-            entries = {key: entry for rank in leaders for key, entry in parts.values(rank).get("shards", {}).items()}
+            entries = {key: entry for rank in leaders for key, entry in parts.shards(rank).items()}
             self._sharded = {key: entry for key, entry in entries.items() if entry[0]}
             self._whole = {key: value for key, (name, value) in entries.items() if not name}
             self.keys = list(entries)
@@ -94,22 +102,62 @@ def is_hyperparameter_key(key: str) -> bool:
     return key.endswith(("hyper_parameters", "hparams_type"))
 
 
-def read_main(folder: Folder, name: str, trusted: bool = False, manifest: SaveManifest | None = None) -> dict[str, Any]:
-    """Read an ordinary Lightning checkpoint, or the .ckpt of a save."""
+def read_main(folder: Folder, name: str, trusted: bool = False) -> dict[str, Any]:
+    """Read a .ckpt for a resume. Unless it is trusted, hyperparameters that hold unsafe objects are left out."""
     data = folder.read(name)
     url = folder.url(name)
-    ignored = manifest.unsafe_hyperparameters if manifest and not trusted else []
-    checkpoint = pickles.loads(data, url, trusted, ignored)
+    _check_intact(data, url)
+    try:
+        checkpoint = pickles.loads(data, url, trusted)
+    except pickles.UnsafeError as refusal:
+        checkpoint = _without_unsafe_hyperparameters(data, url, refusal)
+    return _checked(checkpoint, url)
+
+
+def _without_unsafe_hyperparameters(data: bytes, url: str, refusal: pickles.UnsafeError) -> dict[str, Any]:
+    try:
+        checkpoint = _checked(pickles.loads(data, url, ignored=pickles.refused_types(data)), url)
+    except (ValueError, pickle.UnpicklingError):
+        raise refusal from None
+    checkpoint = {key: value for key, value in checkpoint.items() if not is_hyperparameter_key(key)}
+    if pickles.has_placeholder(checkpoint):
+        raise refusal
+    return checkpoint
+
+
+def read_tensors(folder: Folder, name: str) -> dict[str, Any]:
+    """Read a .ckpt, whatever it holds. Objects whose loading could run code become placeholders."""
+    data = folder.read(name)
+    _check_intact(data, folder.url(name))
+    return _checked(load_leniently(data, folder.url(name)), folder.url(name))
+
+
+def _check_intact(data: bytes, url: str) -> None:
+    # torch.load doesn't check the archive's own checksums.
+    if not pickles.is_intact(data):
+        raise DamagedCheckpointError(f"{url} is damaged, or is no checkpoint.")
+
+
+def _checked(checkpoint: Any, url: str) -> dict[str, Any]:
     if not isinstance(checkpoint, dict) or not {"state_dict", KEY} & checkpoint.keys():
         raise ValueError(f"{url} is no Lightning checkpoint: it has no `state_dict`.")
     if not isinstance(checkpoint.get("state_dict", {}), Mapping):
         raise ValueError(f"{url} is no Lightning checkpoint: its `state_dict` does not map names to values.")
     if KEY in checkpoint:
-        # torch.load doesn't check the archive's own checksums.
-        if not pickles.is_intact(data):
-            raise DamagedError(f"{url} does not match its checksum.")
-        check_version(checkpoint[KEY]["version"], url, VERSION)
-    return {key: value for key, value in checkpoint.items() if not (ignored and is_hyperparameter_key(key))}
+        check_version(checkpoint[KEY].get("version") if isinstance(checkpoint[KEY], dict) else None, url, VERSION)
+    return checkpoint
+
+
+def side_named_in(checkpoint: Mapping[str, Any]) -> str | None:
+    found = SIDE.search(str(checkpoint.get(KEY, {}).get("side")))
+    return found[0] if found else None
+
+
+def lacks_side_folder(url: str, side: str) -> str:
+    return (
+        f"{url} needs its side folder, because it holds only a part of the model or of the optimizers' state. "
+        f"Copy {SIDES}/{side} from the folder where it was saved, so that {SIDES} lies beside the file."
+    )
 
 
 def load_global_weights(path: str | os.PathLike, *, storage_options: dict[str, Any] | None = None) -> dict[str, Any]:
@@ -118,13 +166,28 @@ def load_global_weights(path: str | os.PathLike, *, storage_options: dict[str, A
 
 
 def read_with_weights(folder: Folder, name: str) -> dict[str, Any]:
-    """Read a .ckpt. If a sharded model stored no `state_dict` in it, assemble one from the rank files."""
+    """Like `read_tensors`. If a sharded model stored no `state_dict` in the file, assemble one from the rank files."""
+    checkpoint = read_tensors(folder, name)
+    url = folder.url(name)
+    if "state_dict" not in checkpoint:
+        manifest, parts = open_side(folder, checkpoint, url)
+        checkpoint["state_dict"] = dict(StoredWeights({}, parts, manifest).state_dict())
+    weights = checkpoint["state_dict"]
+    if objects := [key for key, value in weights.items() if pickles.has_placeholder(value)]:
+        warnings.warn(
+            f"{listed(objects)} in {url} are objects whose loading could run code, so they are left out.", stacklevel=1
+        )
+        checkpoint["state_dict"] = {key: value for key, value in weights.items() if key not in objects}
+    return checkpoint
+
+
+def open_side(folder: Folder, checkpoint: Mapping[str, Any], url: str) -> tuple[SaveManifest, RankFiles]:
+    """Verify and open the side folder that a .ckpt names."""
     catalog = Catalog(folder)
-    side = str(catalog.pointer(name))
-    checkpoint = read_main(folder, name, manifest=next(catalog.manifests([side]), None))
-    if "state_dict" in checkpoint:
-        return checkpoint
+    if (side := side_named_in(checkpoint)) is None:
+        raise ValueError(f"{url} holds no model's weights.")
+    if side not in catalog.sides():
+        raise FileNotFoundError(lacks_side_folder(url, side))
     manifest = catalog.manifest(side)
     catalog.verify(manifest)
-    parts = RankFiles(catalog.side(manifest.side), manifest.topology["world_size"])
-    return checkpoint | {"state_dict": dict(StoredWeights({}, parts, manifest).state_dict())}
+    return manifest, RankFiles(catalog.side(side), manifest.topology["world_size"], checkpoint)

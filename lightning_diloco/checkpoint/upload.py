@@ -3,7 +3,9 @@
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,10 +13,15 @@ import torch
 from torch import Tensor
 
 from lightning_diloco.checkpoint.catalog import MAIN, Catalog, SaveManifest
+from lightning_diloco.checkpoint.claim import WriterClaim
+from lightning_diloco.checkpoint.ordinary import without_diverged_state
 from lightning_diloco.checkpoint.rank_files import StoredSlice, write_rank_files
+from lightning_diloco.checkpoint.repeats import follow, is_plain, paths_by_address
 from lightning_diloco.checkpoint.storage_waits import POLL_SECONDS
+from lightning_diloco.comm.tensors import same_bits
 from lightning_diloco.storage import pickles
 from lightning_diloco.storage.folder import Chunk, crc32_checksum
+from lightning_diloco.storage.records import DamagedError
 from lightning_diloco.tasks import LongWait, Task, pause
 
 # After an error, how long a save still waits for the parts of ranks that may be dead.
@@ -32,13 +39,15 @@ class Staging:
         """Start to copy `tensor` to the host. Call `finish` before reading the result. Tied tensors stay tied."""
         if tensor.layout != torch.strided or tensor.is_quantized or type(tensor) is not Tensor:
             return tensor.detach().to("cpu", copy=True)
-        identity = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
+        # A contiguous tensor and its flat view share one copy.
+        source = tensor.detach().view(-1) if tensor.is_contiguous() else tensor.detach()
+        identity = (source.data_ptr(), source.shape, source.stride(), source.dtype)
         if identity not in self._used:
-            free = self._free.get((tensor.shape, tensor.dtype))
-            target = free.pop() if free else torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+            free = self._free.get((source.shape, source.dtype))
+            target = free.pop() if free else torch.empty(source.shape, dtype=source.dtype, pin_memory=source.is_cuda)
             # Keep the source alive too, so that no other tensor can get its address.
-            self._used[identity] = target.copy_(tensor.detach(), non_blocking=True), tensor
-        return self._used[identity][0]
+            self._used[identity] = target.copy_(source, non_blocking=True), source
+        return self._used[identity][0].view(tensor.shape)
 
     def finish(self) -> None:
         """Wait for this save's copies to complete. Later calls to `copy` may overwrite them."""
@@ -72,11 +81,18 @@ class Upload:
     """Writes a rank's part on a thread. The rank that has `main` then waits for all parts, and commits the save."""
 
     def __init__(
-        self, catalog: Catalog, part: StagedPart, check_claim: Callable[[], None], after_commit: Callable[[], None]
+        self,
+        catalog: Catalog,
+        part: StagedPart,
+        claim: WriterClaim,
+        before_commit: Callable[[], None],
+        after_commit: Callable[[], None],
     ) -> None:
         self.catalog = catalog
         self.manifest = part.manifest
-        self._check_claim = check_claim
+        self._claim = claim
+        self._renewals = claim.renewals
+        self._before_commit = before_commit
         self._after_commit = after_commit
         self._written = threading.Event()
         # There is no deadline while other ranks may still be uploading, because each of them has its own `timeout`.
@@ -114,16 +130,35 @@ class Upload:
 
     def _run(self, part: StagedPart) -> None:
         side = self.catalog.side(self.manifest.side)
-        write_rank_files(side, part.rank, part.pieces, part.values)
-        if part.main is not None:
-            data = pickles.dumps(part.main)
-            side.write(MAIN, data)
-            self.manifest.files[MAIN] = crc32_checksum([data])
+        if part.main is None:
+            write_rank_files(side, part.rank, part.pieces, part.values)
+            self._written.set()
+            return
+        main = dict(part.main)
+        if "optimizer_states" in main:
+            main["optimizer_states"] = without_diverged_state(main["optimizer_states"])
+        write_rank_files(side, part.rank, _pointing_into(main, part.pieces), part.values)
+        data = pickles.dumps(main)
+        side.write(MAIN, data)
+        self.manifest.files[MAIN] = crc32_checksum([data])
         self._written.set()
-        if part.main is not None:
+        self._before_commit()
+        try:
             self._await_parts()
-            self.catalog.commit(self.manifest, self._check_claim)
-            self._after_commit()
+            self.catalog.commit(self.manifest, self._check_folder)
+        except FileNotFoundError:
+            self._claim.check()
+            if self._claim.renewals == self._renewals:
+                raise
+            # The folder was removed with some ranks' parts in it. The file is of use without them.
+            for name in self.manifest.names if "state_dict" in main else ():
+                self.catalog.folder.write(name, data)
+        self._after_commit()
+
+    def _check_folder(self) -> None:
+        self._claim.check()
+        if self._claim.renewals > self._renewals:
+            raise FileNotFoundError(f"{self.catalog.folder.url()} was removed during a save.")
 
     def _await_parts(self) -> None:
         url = self.catalog.side(self.manifest.side).url()
@@ -132,6 +167,22 @@ class Upload:
         while not self.catalog.collect_parts(self.manifest):
             if time.monotonic() > self._parts_deadline:
                 raise TimeoutError(f"Not every rank's part arrived in {url}. See the other ranks' logs.")
+            if self._parts_deadline < math.inf:
+                self._check_folder()
             wait.report_if_due(f"for the other ranks' parts in {url}.")
             seconds = min(1.5 * seconds, 1)
             pause(seconds)
+
+
+def _pointing_into(
+    main: dict[str, Any], pieces: list[tuple[StoredSlice, Tensor]]
+) -> Iterator[tuple[StoredSlice, Tensor]]:
+    """Yield the pieces, each with the path of its values in the .ckpt if they are there."""
+    by_address = dict(paths_by_address(main))
+    for piece, values in pieces:
+        path = ("state_dict", piece.name) if piece.kind == "global" else by_address.get(values.data_ptr())
+        with suppress(DamagedError):
+            whole = follow(path, main, "") if path and piece.box.shape == piece.shape else None
+            if is_plain(whole) and same_bits(whole.reshape(-1)[piece.start : piece.start + piece.count], values):
+                piece = replace(piece, in_ckpt=path)
+        yield piece, values

@@ -9,10 +9,16 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from lightning_diloco.checkpoint import search
 from lightning_diloco.checkpoint.catalog import UNREADABLE, Catalog
 from lightning_diloco.checkpoint.rank_files import RankFiles
-from lightning_diloco.checkpoint.search import Candidate
-from lightning_diloco.checkpoint.stored_weights import is_hyperparameter_key, read_with_weights
+from lightning_diloco.checkpoint.stored_weights import (
+    is_hyperparameter_key,
+    lacks_side_folder,
+    open_side,
+    read_with_weights,
+    side_named_in,
+)
 from lightning_diloco.comm.topology import Topology
 from lightning_diloco.command.inspection import ANY_RUN, find, find_run, weights_in
 from lightning_diloco.command.quantities import format_bytes
@@ -48,15 +54,15 @@ def run(options: argparse.Namespace) -> int:
             f"{store} is a run's store, which has no inner optimizer, counters or list of trained parameters. "
             "Export from the checkpoints of one of its sites."
         )
-    save, source, checkpoint = _read_run(store, name.endswith(".ckpt")) if store else _read(options.path)
+    place, source, checkpoint = _read_run(store, name.endswith(".ckpt")) if store else _read(options.path)
     weights = weights_in(checkpoint, source)
     if options.trained_only:
-        weights = _trained(weights, save, source)
+        weights = _trained(weights, _open_parts(place, checkpoint, source), source)
     weights = _without_prefix(weights, options.strip_prefix)
     if options.resumable:
-        data = _as_resumable(checkpoint, save, source)
+        data = _as_resumable(checkpoint, place, source)
     elif name.endswith(".ckpt"):
-        data = _as_ckpt(weights, checkpoint)
+        data = _as_ckpt(weights, _without_objects(checkpoint, source))
     else:
         data = _as_safetensors(weights)
     folder.write(name, data)
@@ -81,36 +87,31 @@ def _read_run(url: str, with_hyperparameters: bool) -> tuple[None, str, dict[str
     return None, url, checkpoint | (read_hyperparameters(url) if with_hyperparameters else {})
 
 
-def _read(path: str) -> tuple[Candidate | None, str, dict[str, Any]]:
-    """Return the save at `path` (None for an ordinary checkpoint), its URL, and its .ckpt with the weights."""
-    newest = find(path)[0]
+def _read(path: str) -> tuple[Folder, str, dict[str, Any]]:
+    """Return the folder and the URL of the newest checkpoint at `path`, and its entries with the weights."""
+    newest = search.of_one_run(find(path))[0]
     if newest.name is None:
         raise ValueError(f"{path} holds no .ckpt to export.")
-    return newest if newest.side else None, newest.url, read_with_weights(newest.folder, newest.name)
+    return newest.folder, newest.url, read_with_weights(newest.folder, newest.name)
 
 
-def _open_parts(save: Candidate | None) -> tuple[RankFiles, Topology] | None:
-    """Open a save's rank files. Return None if the checkpoint doesn't hold the ranks' state."""
-    if save is None:
+def _open_parts(folder: Folder | None, checkpoint: Mapping[str, Any], url: str) -> tuple[RankFiles, Topology] | None:
+    """Open a save's rank files. Return None if the ranks' state is not at hand."""
+    if folder is None or side_named_in(checkpoint) not in Catalog(folder).sides():
         return None
-    catalog = Catalog(save.folder)
-    manifest = catalog.manifest(str(save.side))
-    if not manifest.resumable:
-        return None
-    catalog.verify(manifest)
-    topology = Topology(**manifest.topology)
-    return RankFiles(catalog.side(manifest.side), topology.world_size), topology
+    manifest, parts = open_side(folder, checkpoint, url)
+    return (parts, Topology(**manifest.topology)) if manifest.resumable else None
 
 
-def _trained(weights: Mapping[str, Any], save: Candidate | None, url: str) -> Mapping[str, Any]:
+def _trained(weights: Mapping[str, Any], opened: tuple[RankFiles, Topology] | None, url: str) -> Mapping[str, Any]:
     """Select the parameters that have been trainable at some time, under all their names."""
-    if (opened := _open_parts(save)) is None:
+    if opened is None:
         raise ValueError(
-            f"{url} doesn't record which parameters were trained. Export from a full DiLoCo checkpoint, or select "
-            "them with --strip-prefix."
+            f"{url} doesn't record which parameters were trained. Export from a full DiLoCo checkpoint beside "
+            "its side folder, or select them with --strip-prefix."
         )
     parts, topology = opened
-    names = {name for rank in topology.stage_leaders for name in parts.values(rank)["outer"]["by_name"]["tracked"]}
+    names = {name for rank in topology.stage_leaders for name in parts.trained_names(rank)}
     matcher = NameMatcher(weights)
     if missing := [name for name in names if name not in matcher]:
         raise ValueError(
@@ -127,12 +128,17 @@ def _identity(value: Any) -> object:
     return (value.data_ptr(), value.shape) if is_dense else id(value)
 
 
-def _as_resumable(checkpoint: Mapping[str, Any], save: Candidate | None, url: str) -> Chunk:
+def _as_resumable(checkpoint: Mapping[str, Any], folder: Folder | None, url: str) -> Chunk:
     if "fit_loop" not in checkpoint.get("loops", {}):
         raise ValueError(
             f"{url} has no loop counters for a Trainer to resume from: no Trainer saved it. Export without --resumable."
         )
-    if opened := _open_parts(save):
+    checkpoint = _without_objects(checkpoint, url)
+    if objects := [key for key, value in checkpoint.items() if pickles.has_placeholder(value)]:
+        raise ValueError(
+            f"The {listed(objects)} in {url} hold objects whose loading could run code. Export without --resumable."
+        )
+    if opened := _open_parts(folder, checkpoint, url):
         parts, topology = opened
         outer = parts.values(0)["outer"]
         if lag := outer["steps"] - min(outer["synced_at"]):
@@ -142,6 +148,8 @@ def _as_resumable(checkpoint: Mapping[str, Any], save: Candidate | None, url: st
             )
         return pickles.dumps(as_ordinary(checkpoint, parts, topology, url))
     if "optimizer_states" not in checkpoint:
+        if (side := side_named_in(checkpoint)) and "lr_schedulers" in checkpoint:
+            raise ValueError(lacks_side_folder(url, side))
         raise ValueError(f"{url} holds no optimizer state. Name a full checkpoint, or export without --resumable.")
     return pickles.dumps(checkpoint)
 
@@ -154,6 +162,21 @@ def _without_prefix(weights: Mapping[str, Any], prefix: str) -> Mapping[str, Any
         return kept
     starts = sorted({key.partition(".")[0] for key in weights})
     raise ValueError(f"No key starts with {prefix!r}. They start with: {', '.join(starts)}.")
+
+
+def _without_objects(checkpoint: Mapping[str, Any], url: str) -> dict[str, Any]:
+    """Leave out the hyperparameters that were not read, because they are a library's own objects."""
+    kept = dict(checkpoint)
+    for key, values in checkpoint.items():
+        if not (is_hyperparameter_key(key) and pickles.has_placeholder(values)):
+            continue
+        del kept[key]
+        objects = [key]
+        if isinstance(values, dict):
+            objects = [str(name) for name, value in values.items() if pickles.has_placeholder(value)]
+            kept[key] = {name: value for name, value in values.items() if str(name) not in objects}
+        print(f"The hyperparameters {listed(objects)} in {url} are objects, and are left out. Pass them when you load.")
+    return kept
 
 
 def _as_ckpt(weights: Mapping[str, Any], checkpoint: Mapping[str, Any]) -> Chunk:

@@ -7,15 +7,17 @@ import re
 import sys
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_diloco.checkpoint import search
-from lightning_diloco.checkpoint.catalog import Catalog
+from lightning_diloco.checkpoint.catalog import Catalog, size_in
 from lightning_diloco.checkpoint.rank_files import RankFiles
-from lightning_diloco.checkpoint.stored_weights import read_main
+from lightning_diloco.checkpoint.stored_weights import read_with_weights
+from lightning_diloco.checkpoint.verification import is_as_saved
 from lightning_diloco.comm.topology import Topology
 from lightning_diloco.command.quantities import format_bytes
 from lightning_diloco.storage.folder import Folder, split_url
@@ -110,12 +112,18 @@ def describe(path: str) -> dict[str, Any]:
         return _describe_run(url, verify=True)
     saves: list[dict[str, Any]] = []
     while not saves:
-        described = [(candidate.side, _describe_checkpoint(candidate)) for candidate in find(path)]
-        # A live run may have removed a save while it was being read. Such a save is not damaged.
-        current = {candidate.side for candidate in find(path)}
-        saves = [save for side, save in described if side in current or not save["problems"]]
+        described = [(candidate.side, _describe_checkpoint(candidate)) for candidate in _distinct(find(path))]
+        # A live run may have removed or replaced a save while it was being read. Such a save is not damaged.
+        current = {(candidate.side, candidate.url) for candidate in find(path)}
+        saves = [save for side, save in described if (side, save["url"]) in current or not save["problems"]]
     problems = [problem for save in saves for problem in save["problems"]]
     return {"kind": "checkpoints", "url": path, "checkpoints": saves, "problems": problems}
+
+
+def _distinct(candidates: list[search.Candidate]) -> list[search.Candidate]:
+    """Keep only the first name of each save."""
+    first = {candidate.side or candidate.url: candidate for candidate in reversed(candidates)}
+    return [candidate for candidate in candidates if first[candidate.side or candidate.url] is candidate]
 
 
 def _describe_run(url: str, verify: bool) -> dict[str, Any]:
@@ -133,21 +141,24 @@ def _describe_run(url: str, verify: bool) -> dict[str, Any]:
 
 def _describe_checkpoint(candidate: search.Candidate) -> dict[str, Any]:
     facts: dict[str, Any] = {"url": candidate.url, "problems": []}
+    catalog = Catalog(candidate.folder)
     if candidate.side is None:
         return facts | _describe_ordinary(candidate)
-    catalog = Catalog(candidate.folder)
+    facts["run"] = candidate.run or None
     try:
+        if candidate.side not in catalog.sides():
+            return facts | _describe_ordinary(candidate)
         manifest = catalog.manifest(candidate.side)
         topology = Topology(**manifest.topology)
         facts |= {name: getattr(manifest, name) for name in ("step", "round", "resumable", "settings")}
         facts["format_version"] = manifest.version
         facts["layout"] = {"replicas": topology.replicas, "data_size": topology.data_size, **manifest.topology}
-        facts["bytes"] = sum(int(checksum.partition(":")[0]) for checksum in manifest.files.values())
+        facts["bytes"] = sum(map(size_in, manifest.files.values()))
         catalog.verify(manifest)
-        shapes = RankFiles(catalog.side(manifest.side), topology.world_size).shapes("global")
+        shapes = RankFiles(catalog.side(manifest.side), topology.world_size, {}).shapes("global")
         facts["parameters"] = sum(map(math.prod, shapes.values()))
-        if candidate.name and search.is_altered(candidate):
-            raise DamagedError(f"{candidate.url} does not match its checksum, but its side folder has an intact copy")
+        if not is_as_saved(replace(candidate, manifest=manifest)):
+            raise DamagedError(f"{candidate.url} does not match its checksum: it is damaged, or was edited")
     except (DamagedError, FileNotFoundError) as error:
         facts["problems"].append(str(error))
     return facts
@@ -156,7 +167,7 @@ def _describe_checkpoint(candidate: search.Candidate) -> dict[str, Any]:
 def _describe_ordinary(candidate: search.Candidate) -> dict[str, Any]:
     if candidate.name is None:
         raise ValueError(f"{candidate.url} is a hand-written script's run. Give it to `trainer.fit` as `ckpt_path`.")
-    checkpoint = read_main(candidate.folder, candidate.name)
+    checkpoint = read_with_weights(candidate.folder, candidate.name)
     tensors = [value for value in weights_in(checkpoint, candidate.url).values() if isinstance(value, Tensor)]
     untied = {(v.data_ptr() if v.layout == torch.strided else id(v), v.shape): v for v in tensors}
     return {
@@ -171,7 +182,7 @@ def render(facts: Mapping[str, Any]) -> str:
 
 
 def _render(facts: Mapping[str, Any]) -> str:
-    rows = {name: facts[name] for name in ("step", "round") if facts.get(name) is not None}
+    rows = {name: facts[name] for name in ("run", "step", "round") if facts.get(name) is not None}
     if "ended" in facts:
         rows |= _progress(facts)
     elif "resumable" in facts:
@@ -194,7 +205,7 @@ def _render(facts: Mapping[str, Any]) -> str:
             f"{facts['recent_since_step']}{absence}"
             f"\n{'':<14}{_site(replica)}"
         )
-    sound = "all checksums match" if "format_version" in facts else "it loads; this format has no checksums"
+    sound = "all checksums match" if "format_version" in facts else "it loads, and its archive's checksums match"
     if facts.get("verified", True):
         rows["integrity"] = f"DAMAGED: {'; '.join(facts['problems'])}" if facts["problems"] else sound
     return "\n".join([facts["url"], *(f"  {name:<12}{value}" for name, value in rows.items())])

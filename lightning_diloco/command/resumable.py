@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from lightning_diloco.checkpoint.catalog import KEY
+from lightning_diloco.checkpoint.ordinary import is_finite, settled_loops
 from lightning_diloco.checkpoint.rank_files import RankFiles
 from lightning_diloco.comm.parts import Shard
 from lightning_diloco.comm.tensors import is_dtensor
@@ -20,7 +20,7 @@ NamedState = dict[str, dict[str, Any]]
 def as_ordinary(checkpoint: Mapping[str, Any], parts: RankFiles, topology: Topology, url: str) -> dict[str, Any]:
     """Return an ordinary checkpoint for a save.
 
-    `checkpoint` is the save's .ckpt, including its `state_dict`. Its loop counters are changed in place.
+    `checkpoint` is the save's .ckpt, including its `state_dict`.
     """
     first = parts.values(0)
     ordinary = {key: value for key, value in checkpoint.items() if key != KEY}
@@ -30,7 +30,8 @@ def as_ordinary(checkpoint: Mapping[str, Any], parts: RankFiles, topology: Topol
     ]
     # Drop the state of `DiLoCoCheckpoint`, because it lists the files of the old run.
     ordinary["callbacks"] = {key: state for key, state in checkpoint["callbacks"].items() if ", rounds=" not in key}
-    ordinary["epoch"] = _settle_counters(ordinary["loops"]["fit_loop"], first["progress"])
+    ordinary["loops"] = settled_loops(first["trainer"]["loops"], first["progress"])
+    ordinary["epoch"] = ordinary["loops"]["fit_loop"]["epoch_progress"]["current"]["completed"]
     return ordinary
 
 
@@ -42,8 +43,7 @@ def _first_sound_state(parts: RankFiles, topology: Topology, index: int) -> Name
     """
     for replica in range(topology.replicas):
         state = _state_of(parts, topology, index, replica)
-        values = [value for entry in state.values() for value in entry.values() if isinstance(value, Tensor)]
-        if state and all(is_dtensor(value) or value.is_sparse or value.isfinite().all() for value in values):
+        if state and is_finite(state):
             return state
     return _state_of(parts, topology, index, 0)
 
@@ -86,30 +86,3 @@ def _optimizer_state(saved: Mapping[str, Any], state: NamedState, topology: Topo
     ]
     by_position = {position: state[name] for position, name in enumerate(names) if name in state}
     return saved["extras"] | {"state": by_position, "param_groups": groups}
-
-
-def _settle_counters(loop: dict[str, Any], progress: Mapping[str, Any]) -> int:
-    """Mark the batch of the save as done, and its epoch too if that was the last batch. Return the epoch number.
-
-    Otherwise, if fewer devices make the epoch longer, Lightning would continue it and step its schedulers again.
-    """
-    batches = loop["epoch_loop.batch_progress"]
-    epochs = loop["epoch_progress"]
-    total, this_epoch = progress.get("batches", (batches["total"]["processed"], batches["current"]["processed"]))
-    started = epochs["current"]["started"]
-    has_ended = epochs["current"]["processed"] == epochs["current"]["started"]
-    was_last = batches["is_last_batch"] and this_epoch == batches["current"]["ready"]
-    # Reaching `max_steps` runs the end-of-epoch hooks even if the epoch has batches left.
-    is_under_way = started > 0 and not was_last and (this_epoch > 0 or not has_ended)
-    batches["total"] = dict.fromkeys(batches["total"], total)
-    batches["current"] = dict.fromkeys(batches["current"], this_epoch if is_under_way else 0)
-    batches["is_last_batch"] = False
-    for tracker in (epochs["total"], epochs["current"]):
-        done = tracker["started"] - is_under_way
-        tracker.update(ready=tracker["started"], processed=done, completed=done)
-
-    # Update the loggers' step. Lightning increments it only after a batch's hooks and its validation.
-    steps = loop["epoch_loop.automatic_optimization.optim_progress"]["optimizer"]["step"]["total"]["completed"]
-    logged = loop["epoch_loop.state_dict"]
-    logged["_batches_that_stepped"] = steps or logged["_batches_that_stepped"] + (progress["phase"] != "done")
-    return started - is_under_way

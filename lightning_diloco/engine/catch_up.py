@@ -25,7 +25,7 @@ class CatchUp:
             goal = min(elsewhere, key=lambda header: header.step) if elsewhere else _furthest(headers)
             self._adopt_optimizer_steps(goal.optimizer_steps)
             while loop.steps < goal.step:
-                if not self._step():
+                if not self.step():
                     return
             if not elsewhere:
                 return
@@ -38,7 +38,7 @@ class CatchUp:
     def _adopt_optimizer_steps(self, count: int) -> None:
         pass
 
-    def _step(self) -> bool:
+    def step(self) -> bool:
         """Count one step, and return whether the run goes on."""
         self._loop.step()
         return True

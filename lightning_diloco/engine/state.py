@@ -111,6 +111,11 @@ def export(loop: Loop, once: bool) -> tuple[dict[str, Any], list[StateSlice]]:
     return values, slices
 
 
+def global_slices(loop: Loop) -> list[StateSlice]:
+    """Return views of this rank's whole share of `G`."""
+    return [part for segment in loop.weights.segments for part in _slices("global", segment, 0, segment.weights)]
+
+
 def _stored_sync(sync: SyncReport) -> dict[str, Any]:
     return {name: getattr(sync, name) for name in _SYNC_FIELDS}
 
@@ -126,7 +131,7 @@ def restore(
 def _restore(
     loop: Loop, values: dict[str, Any], read: Reader, outer_keys: list[str], samples: Sequence[int]
 ) -> list[str]:
-    _keep_options(loop, values)
+    keep_options(loop, values)
     weights = loop.weights
     settings = loop.settings
     by_name = values["by_name"]
@@ -241,7 +246,7 @@ def _restore(
     return [what for what, lost in not_restored.items() if lost]
 
 
-def _keep_options(loop: Loop, values: Mapping[str, Any]) -> None:
+def keep_options(loop: Loop, values: Mapping[str, Any]) -> None:
     """Keep the saved run's rule and tuned options, unless the user has set others."""
     settings = loop.settings.with_saved_rule(values["settings"])
     names = () if values["is_tuning"] else settings.to_tune
@@ -325,7 +330,7 @@ def from_dict(loop: Loop, saved: dict[str, Any]) -> None:
 
     gather_or_raise(loop.groups.world, lambda: _check_format(saved))
     saved = upgrade_outer_loop_dict(saved)
-    _keep_options(loop, saved["values"])
+    keep_options(loop, saved["values"])
     gather_or_raise(loop.groups.world, lambda: _check_fits(loop, saved))
     stored_name = NameMatcher(saved["layout"]["model"])
     not_restored = restore(loop, saved["values"], read, outer_keys([kind for kind, _ in saved["tensors"]]))

@@ -2,23 +2,24 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from copy import deepcopy
 from functools import partial
 from typing import Any
 
 import torch
 from lightning.fabric.utilities import rank_zero_warn
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_diloco.checkpoint import random_state, search
-from lightning_diloco.checkpoint.catalog import KEY
+from lightning_diloco.checkpoint.catalog import FABRIC_KEY, KEY
+from lightning_diloco.checkpoint.lineage import Lineage
 from lightning_diloco.checkpoint.rank_snapshot import SaveContents
 from lightning_diloco.checkpoint.saver import Saver
-from lightning_diloco.checkpoint.sources import ResumeTarget, SaveSource
+from lightning_diloco.checkpoint.sources import ResumeTarget, SaveSource, announce_file_alone
 from lightning_diloco.checkpoint.storage_waits import gather_from_storage, on_first_rank
+from lightning_diloco.checkpoint.verification import first_usable
 from lightning_diloco.comm.groups import gather_or_raise, run_or_raise
+from lightning_diloco.comm.nested import copy_with, instances_in
 from lightning_diloco.comm.parts import Shard
 from lightning_diloco.comm.tensors import local, reshard
 from lightning_diloco.engine.loop import Loop
@@ -33,9 +34,7 @@ from lightning_diloco.storage import pickles
 from lightning_diloco.storage.folder import Folder
 from lightning_diloco.storage.records import check_version
 
-# The key under which a .ckpt stores {"version", "keys", "models", "optimizers"}.
-# That table says which entries are the user's, and which of those are models and optimizers.
-CONTENTS = "diloco_fabric"
+# The version of the entry under `FABRIC_KEY`, which is {"version", "keys", "models", "optimizers"}.
 VERSION = 1
 # A function that loads entries into the user's state as Fabric does, and returns the entries that are left over.
 Apply = Callable[[dict[str, Any], Any], dict[str, Any]]
@@ -46,7 +45,7 @@ class FabricCheckpoints:
         self._strategy = strategy
         self._run = run
         self._world = run.groups.world
-        self._saver = Saver(self._world, run.groups.timeout)
+        self._saver = Saver(self._world, run.groups.timeout, Lineage())
         self.loader_generators: list[torch.Generator] = []
 
     def _synced_keys(self, state: Mapping[str, Any]) -> tuple[list[str], list[str]]:
@@ -68,7 +67,7 @@ class FabricCheckpoints:
         models, optimizers = self._synced_keys(state)
         with_weights = [key for key, value in state.items() if self._holds_weights(value)]
         needs_mean = run.meet_to_save(Flag.SAVE if with_weights else Flag.NONE) & Flag.SAVE
-        reserved = {KEY, CONTENTS, "optimizer_states"}
+        reserved = {KEY, FABRIC_KEY, "optimizer_states"}
         if models not in ([], ["state_dict"]):
             reserved.add("state_dict")
         if taken := reserved & state.keys():
@@ -89,7 +88,7 @@ class FabricCheckpoints:
         is_split = run.loop is not None and (run.replica.splits_optimizer or run.replica.is_sharded)
         main = weights | (own if is_split else values)
         contents = {"version": VERSION, "keys": list(main), "models": models, "optimizers": optimizers}
-        main[CONTENTS] = contents
+        main[FABRIC_KEY] = contents
         if models:
             main["state_dict"] = _joined({key: named for key, named in weights.items() if key in models})
         to_save = SaveContents(
@@ -102,7 +101,7 @@ class FabricCheckpoints:
             optimizers=[state[key] for key in optimizers],
             optimizer_states=[state[key].state_dict() for key in optimizers] if is_resumable else None,
             own_entries={},
-            has_whole_weights=True,
+            is_trainers=False,
             progress=lambda: self._progress(own, self._first_parameter_names(state, models)),
         )
         try:
@@ -118,8 +117,7 @@ class FabricCheckpoints:
         parameters = [parameter for model in models for parameter in model.parameters()]
         if isinstance(value, nn.Module):
             return share_a_tensor(value.parameters(), parameters)
-        addresses: set[int] = set()
-        apply_to_collection(value, Tensor, lambda tensor: addresses.add(_address(tensor)), allow_frozen=True)
+        addresses = set(map(_address, instances_in(value, Tensor)))
         return bool(addresses & set(map(_address, parameters)) - {0})
 
     def _weights_on_first_rank(self, entries: dict[str, Any], filters: dict[str, Any]) -> dict[str, Any]:
@@ -173,22 +171,26 @@ class FabricCheckpoints:
         found = on_first_rank(self._world, partial(search.starting_at, folder, name), f"look for {url}")
         # Without an optimizer, only weights are loaded. That needs no side folder, and never uses an older save.
         has_optimizer = any(isinstance(value, Optimizer) for value in (state or {}).values())
-        may_resume = found[0].side is not None and has_optimizer
-        source = self._open(search.first_intact(found, self._world), trusted) if may_resume else None
+        save = first_usable(found, self._world, will_train=True) if has_optimizer else found[0]
+        source = self._open(save, trusted) if has_optimizer and save.manifest else None
+        if has_optimizer:
+            self._saver.note_resumed(save)
         read: dict[str, Any] = {}
         if source is None:
             gather_from_storage(self._world, lambda: read.update(_read(folder, name, trusted)), f"read {url}")
         main = source.checkpoint if source else read
-        if CONTENTS not in main:
+        if FABRIC_KEY not in main:
             return self._apply(main, state, apply)
-        contents = main[CONTENTS]
+        contents = main[FABRIC_KEY]
         check_version(contents["version"], url, VERSION)
         entries = {key: main[key] for key in contents["keys"]}
         needed = contents["models"] + contents["optimizers"]
         entries |= source.progress["values"] if source else {}
         if source and state and all(isinstance(state.get(key), nn.Module | Optimizer) for key in needed):
             return self._resume(source, entries, state, apply)
-        if KEY in main and (source or not state):
+        if has_optimizer and save.side and source is None:
+            announce_file_alone(url, self._world)
+        elif save.side and (source or not state):
             rank_zero_warn(
                 f"Only the weights were read from {url}, with no outer state and one replica's optimizers. "
                 f"To resume the run, give `fabric.load` a state with the models and optimizers {listed(needed)}."
@@ -213,7 +215,6 @@ class FabricCheckpoints:
         gather_from_storage(
             self._world, lambda: sources.append(SaveSource(target, found, trusted)), f"read {found.url}"
         )
-        self._saver.note_resumed(found.url, found.manifest)
         return sources[0]
 
     def _resume(
@@ -225,7 +226,7 @@ class FabricCheckpoints:
         """
         run = self._run
         progress = source.progress
-        contents = source.checkpoint[CONTENTS]
+        contents = source.checkpoint[FABRIC_KEY]
         run.check_can_resume()
         models = {key: state[key] for key in contents["models"]}
         keys = contents["optimizers"]
@@ -315,16 +316,14 @@ def _joined(weights: dict[str, Any]) -> dict[str, Any]:
 def _on_host(values: dict[str, Any]) -> dict[str, Any]:
     """Return a deep copy whose tensors are in host memory. Tied tensors stay tied, and metadata is kept."""
     by_memory: dict[tuple[object, ...], Tensor] = {}
-    copies: dict[int, Tensor] = {}
 
-    def copy(tensor: Tensor) -> None:
+    def copy(tensor: Tensor) -> Tensor:
         memory = (_address(tensor) or id(tensor), tensor.dtype, tensor.shape)
         if memory not in by_memory:
             by_memory[memory] = tensor.detach().to("cpu", copy=True)
-        copies[id(tensor)] = by_memory[memory]
+        return by_memory[memory]
 
-    apply_to_collection(values, Tensor, copy, allow_frozen=True)
-    return deepcopy(values, copies)
+    return copy_with(values, copy)
 
 
 def _address(tensor: Tensor) -> int:

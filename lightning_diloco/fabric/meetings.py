@@ -59,5 +59,5 @@ class CatchUpToSave(CatchUp):
         return Flag.STOP | Flag.BEFORE_SAVE
 
     @override
-    def _step(self) -> bool:
-        return self._loop.steps < self._last_step and super()._step()
+    def step(self) -> bool:
+        return self._loop.steps < self._last_step and super().step()

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from lightning.fabric.utilities import rank_zero_info, rank_zero_warn
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_diloco.algorithm.settings import Settings
 from lightning_diloco.comm.groups import Groups, gather_or_raise
+from lightning_diloco.comm.nested import instances_in
 from lightning_diloco.comm.tensors import local, parameters_of
 from lightning_diloco.engine.front_end import FrontEnd
 from lightning_diloco.engine.loop import Loop
@@ -218,9 +218,7 @@ class FabricRun:
             meet_in_replica("a forward pass with gradients", self.groups.replica)
         self._have_stepped.clear()
         if self.store:
-            sizes: list[int] = []
-            apply_to_collection(inputs, Tensor, lambda tensor: sizes.extend(tensor.shape[:1]), allow_frozen=True)
-            self._samples += sizes[0] if sizes else 1
+            self._samples += next((len(tensor) for tensor in instances_in(inputs, Tensor) if tensor.dim()), 1)
 
     def before_backward(self, loss: Tensor) -> None:
         if loop := self.loop:

@@ -65,7 +65,8 @@ class TrackedObjects:
         if shapes := [tuple(tensor.shape) for tensor in parameters_of(optimizer) if id(tensor) not in known]:
             warnings.warn(
                 f"`{type(optimizer).__name__}` steps {len(shapes)} tensors that are in no model, the first of shape "
-                f"{shapes[0]}. They are never synced. Make them parameters of a model that you pass to `fabric.setup`.",
+                f"{shapes[0]}. DiLoCo never syncs them, so they stay equal only if your loop averages "
+                "their gradients at every step. Make them parameters of a model that you pass to `fabric.setup`.",
                 stacklevel=1,
             )
         return True

@@ -27,7 +27,7 @@ class Tie:
     stages: tuple[int, ...]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class LocalParameter:
     """A parameter on this rank, and the ranks of this replica that hold the same part of it.
 

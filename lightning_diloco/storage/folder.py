@@ -16,6 +16,7 @@ from typing import IO, Any, TypeVar
 import fsspec
 import fsspec.asyn
 
+from lightning_diloco.storage.records import MOST_BYTES
 from lightning_diloco.storage.retries import ReportProgress, RetryPolicy, StorageOperation
 from lightning_diloco.storage.urls import checked_url, is_remote
 
@@ -98,7 +99,14 @@ class Folder:
 
     def write(self, name: str, *chunks: Chunk) -> None:
         """Write the concatenated chunks to a file, replacing any earlier content."""
-        self._transfer("write", name, partial(self._write_local if self.is_local else self._upload, name, chunks))
+
+        def write_local(progress: ReportProgress) -> None:
+            try:
+                self._write_local(name, chunks, progress)
+            except FileNotFoundError:  # the folder was removed in the middle of the write
+                self._write_local(name, chunks, progress)
+
+        self._transfer("write", name, write_local if self.is_local else partial(self._upload, name, chunks))
 
     def create(self, name: str, *chunks: Chunk) -> bool:
         """Write a small file unless it exists. Return whether the file now holds the chunks."""
@@ -136,25 +144,42 @@ class Folder:
 
         self._transfer("write", name, copy_local if self.is_local else copy_remote)
 
+    def move(self, source: str, name: str, check: Callable[[], None]) -> None:
+        """Like `copy`, but a local file is renamed. A remote `source` stays, for the caller to remove."""
+
+        def rename() -> None:
+            check()
+            os.replace(self.url(source), self.url(name))
+
+        if self.is_local:
+            self._request("write", name, rename)
+        else:
+            self.copy(source, name, check)
+
     def read(self, name: str, start: int | None = None, stop: int | None = None) -> bytes:
         first = start or 0
         if stop is not None and stop - first <= PART_BYTES:
             return self._request("read", name, lambda: self.fs.cat_file(self.url(name), start=first, end=stop))
         return self._download(name, io.BytesIO, first, sys.maxsize if stop is None else stop).getvalue()
 
-    def read_small(self, name: str) -> bytes:
-        """Read a whole file. Unlike `read`, this doesn't ask for the size first, so a small file takes one request."""
+    def read_small(self, name: str, most_bytes: int = sys.maxsize) -> bytes:
+        """Read a file, up to `most_bytes`. Unlike in `read`, a small file takes only one request."""
 
         def first_part() -> bytes:
             try:
-                return self.fs.cat_file(self.url(name), start=0, end=None if self.is_local else PART_BYTES)
+                return self.fs.cat_file(self.url(name), start=0, end=None if is_whole else PART_BYTES)
             except OSError as error:
                 if error.errno != errno.EINVAL:  # S3 refuses a range request for an empty file
                     raise
                 return self.fs.cat_file(self.url(name))
 
+        is_whole = self.is_local and most_bytes == sys.maxsize
         data = self._request("read", name, first_part)
-        return data if self.is_local or len(data) < PART_BYTES else self.read(name)
+        return data if is_whole or len(data) < PART_BYTES else self.read(name, 0, most_bytes)
+
+    def read_record(self, name: str) -> bytes:
+        """Read a record. Of a file that is too large to be one, read only enough to show that."""
+        return self.read_small(name, MOST_BYTES + 1)
 
     def read_with(self, name: str, reader: Callable[[IO[bytes]], T]) -> T:
         """Call `reader` on the open, seekable file. A storage failure is raised even if `reader` catches it."""

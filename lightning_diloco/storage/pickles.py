@@ -27,7 +27,7 @@ _SAFE_TYPES: list[Any] = [
     *{type(np.dtype(code)) for code in "?bhilqBHILQefd"},
 ]
 # AttributeDict in Lightning's two namespaces. torch can't safely load a dict subclass, so these load as plain dicts.
-_AS_DICT = [
+AS_DICT = [
     f"{module}.AttributeDict"
     for module in (
         *("lightning.fabric.utilities.data", "lightning.pytorch.utilities.parsing"),
@@ -36,25 +36,38 @@ _AS_DICT = [
 ]
 
 
+class UnsafeError(ValueError):
+    """A sound file holds objects whose loading could run code."""
+
+
 def dumps(value: object) -> memoryview:
     buffer = io.BytesIO()
     torch.save(value, buffer)
     return buffer.getbuffer()
 
 
-class _Placeholder:
+class Placeholder:
     """Stands in for an ignored class or function, and discards whatever the pickle passes to it."""
 
-    def __init__(self, *args: Any) -> None:
+    def _discard(self, *args: Any, **kwargs: Any) -> None:
         pass
 
-    def __setstate__(self, state: Any) -> None:
-        pass
+    __init__ = __call__ = __setstate__ = __setitem__ = append = extend = add = _discard
+
+
+def has_placeholder(value: object) -> bool:
+    if isinstance(value, dict):
+        return has_placeholder([*value, *value.values()])
+    if isinstance(value, argparse.Namespace):
+        return has_placeholder(vars(value))
+    if isinstance(value, list | tuple | set | collections.deque):
+        return any(map(has_placeholder, value))
+    return issubclass(value if isinstance(value, type) else type(value), Placeholder)
 
 
 def _allowing_safe_types(ignored: Collection[str] = ()) -> Any:
     safe_types = [kind for kind in _SAFE_TYPES if kind not in serialization.get_safe_globals()]
-    stand_ins = dict.fromkeys(ignored, _Placeholder) | dict.fromkeys(_AS_DICT, dict)
+    stand_ins = dict.fromkeys(ignored, Placeholder) | dict.fromkeys(AS_DICT, dict)
     return serialization.safe_globals([*safe_types, *((kind, name) for name, kind in stand_ins.items())])
 
 
@@ -73,7 +86,7 @@ def loads(data: bytes, url: str, trusted: bool = False, ignored: Collection[str]
         if not is_intact(data):
             raise ValueError(f"{url} is damaged, or is no checkpoint: {error}") from error
         if isinstance(error, pickle.UnpicklingError) and not trusted:
-            raise ValueError(
+            raise UnsafeError(
                 f"{url} holds objects whose loading could run code, so it was not loaded. If you trust the file, admit "
                 f"their classes with `torch.serialization.add_safe_globals`, or pass `weights_only=False`.\n{error}"
             ) from error

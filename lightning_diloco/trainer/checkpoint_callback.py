@@ -86,6 +86,7 @@ class CheckpointMixin(QueueingCheckpoint):
         if url and is_remote(url):
             self.dirpath = url
             self._fs = Folder(url, storage_options).fs
+        self.has_default_folder = url is None
         self.every_n_rounds = every_n_rounds
         self.storage_options = storage_options
         self.interval = train_time_interval

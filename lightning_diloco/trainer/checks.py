@@ -7,12 +7,12 @@ from lightning.pytorch import Trainer
 from lightning.pytorch import callbacks as stock
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.utilities import rank_zero_warn
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
 from lightning_diloco.comm.checksums import checksum
 from lightning_diloco.comm.groups import Groups
+from lightning_diloco.comm.nested import instances_in
 from lightning_diloco.replica.layout import SHARDED
 from lightning_diloco.replica.replica import Replica
 from lightning_diloco.trainer.compat import trainer_state
@@ -103,15 +103,12 @@ def first_batch_checksum(trainer: Trainer, batch: Any, shard: tuple[int, int]) -
         for sampler in samplers
     ):
         return 0
-    checksums = tensor_checksums(batch)
-    apply_to_collection(batch, str, lambda text: checksums.append(checksum(text) if text else 0))
+    checksums = tensor_checksums(batch) + [checksum(text) if text else 0 for text in instances_in(batch, str)]
     return checksum(checksums) if any(checksums) else 0
 
 
 def tensor_checksums(batch: Any) -> list[int]:
-    checksums: list[int] = []
-    apply_to_collection(batch, Tensor, lambda t: checksums.append(0 if t.is_sparse else checksum(t)))
-    return checksums
+    return [0 if tensor.is_sparse else checksum(tensor) for tensor in instances_in(batch, Tensor)]
 
 
 def check_batch_is_common(replica: Replica, batch: Any) -> None:

@@ -44,6 +44,7 @@ from lightning_diloco.trainer.report import Report, batch_size
 from lightning_diloco.trainer.resume.data import DataPosition
 from lightning_diloco.trainer.resume.hooks import HookProgress
 from lightning_diloco.trainer.resume.progress import ProgressLog
+from lightning_diloco.trainer.resume.reloads import Reloads
 from lightning_diloco.trainer.resume.resumption import Resumption
 from lightning_diloco.trainer.saves import Saves
 from lightning_diloco.trainer.scores import UNTRAINED, Scores, Version
@@ -77,6 +78,7 @@ class Fit:
         self._until_return = ExitStack()
         self._preemption = Preemption(trainer)
         self.data = DataPosition(trainer.strategy.root_device)
+        self.reloads = Reloads(trainer)
         self.hook_progress = HookProgress(trainer)
         self._resumption: Resumption | None = None
         # Where in an epoch the resumed save was made: before the end of a "batch" or a "validation", or "done".
@@ -117,6 +119,7 @@ class Fit:
     def before_training(self) -> None:
         if self._resumption:
             self.resumed_phase = self._resumption.restore_loops()
+            self._resumption.restore_loaders(self.reloads)
 
     def take_resumed_phase(self) -> str | None:
         phase = self.resumed_phase
@@ -498,4 +501,5 @@ class Fit:
         progress = self._progress.record(self.loop.counters, self.phase is Phase.AFTER_BATCH, self._training_rng)
         written = self._hook_weights.written_so_far()
         rewrites = self._hook_weights.rewrites
+        progress["reloads"] = self.reloads.built
         return progress | {"scores": self._scores.state(), "written": written, "rewrites": rewrites + bool(written)}

@@ -11,6 +11,7 @@ from lightning_diloco.checkpoint import search
 from lightning_diloco.checkpoint.saver import Saver
 from lightning_diloco.checkpoint.search import Candidate
 from lightning_diloco.checkpoint.storage_waits import on_first_rank
+from lightning_diloco.checkpoint.verification import first_usable
 from lightning_diloco.comm.context import Context
 from lightning_diloco.comm.groups import run_or_raise
 from lightning_diloco.replica.layout import Layout
@@ -43,6 +44,9 @@ class Folders:
             callback for callback in callbacks_of_type(self._trainer, ModelCheckpoint) if callback.dirpath
         ]
         self._open(self._callbacks_with_folder)
+        # All experiments in a working directory share the default folder, so saves there name theirs.
+        is_default = all(getattr(callback, "has_default_folder", False) for callback in self._callbacks_with_folder)
+        self.experiment = _experiment_of(trainer) if is_default and world.rank == 0 else None
         for callback in self._callbacks_with_folder:
             if self._fitting and not isinstance(callback, CheckpointMixin) and not self._folder(callback).is_local:
                 rank_zero_warn(
@@ -72,6 +76,16 @@ class Folders:
             else Folder(self._default_url, None, self._saver.policy)
         )
 
+    def _all_folders(self) -> list[Folder]:
+        callbacks = callbacks_of_type(self._trainer, ModelCheckpoint)
+        return list(
+            {folder.root: folder for folder in [*map(self._folder, callbacks), self.preemption_folder()]}.values()
+        )
+
+    def is_own(self, folder: Folder) -> bool:
+        """Return whether this job saves to `folder`. A checkpoint from elsewhere begins a run of its own."""
+        return any(folder.root == own.root for own in self._all_folders())
+
     def resolve(self, path: str | None) -> Candidate | None:
         """Find and verify the checkpoint that `path` refers to, or return None if there is nothing to load.
 
@@ -83,8 +97,7 @@ class Folders:
         if self._writes:
             for callback in callbacks:
                 self._saver.claim(self._folder(callback))
-        by_root = {folder.root: folder for folder in [*map(self._folder, callbacks), self.preemption_folder()]}
-        folders = list(by_root.values())
+        folders = self._all_folders()
         world = self._world
         candidates = on_first_rank(world, lambda: self._candidates(path, folders), f"look for the checkpoint {path!r}")
         if not candidates and path == "last":
@@ -92,23 +105,39 @@ class Folders:
             if not self._fitting:
                 raise FileNotFoundError(f'`ckpt_path="last"`, but there is no checkpoint in {places}.')
             rank_zero_info(f"DiLoCo: there is no checkpoint in {places} yet, so this is a new run.")
-        return search.first_intact(candidates, world) if candidates else None
+        return first_usable(candidates, world, self._fitting) if candidates else None
 
     def _candidates(self, path: str | None, folders: list[Folder]) -> list[Candidate]:
+        is_requeued = self._fitting and slurm.was_requeued()
+        saves = search.newest_first(folders) if path == "last" or is_requeued else []
+        # A requeued job resumes from its own saves, whichever `ckpt_path` it was first started with.
+        own = (
+            save.run for save in saves if is_requeued and save.manifest and save.manifest.slurm_job == slurm.job_id()
+        )
+        run = next(own, self._saver.lineage.run)
+        if known := [save for save in saves if save.run == run]:
+            return known
         if path == "last":
-            return search.newest_first(folders)
-        if self._fitting and slurm.was_requeued():
-            # A requeued job resumes from its own saves, whichever `ckpt_path` it was first started with.
-            saves = search.newest_first(folders)
-            if any(save.manifest and save.manifest.slurm_job == slurm.job_id() for save in saves):
-                return saves
+            return search.of_one_run(self._of_this_experiment(saves))
         if path is None:
             return []
         folder, name = self._saver.resolve_link(path.rstrip("/") or path)
-        folder = next((known for known in folders if known.root == folder.root), folder)
-        candidates = search.starting_at(folder, name)
-        if self._fitting or candidates[0].side is None:
-            return candidates
-        # Evaluation never falls back to an older save: it gets the requested weights or an error.
-        # An unsharded model's weights can be read without the side folder.
-        return candidates[:1] if candidates[0].manifest else [Candidate(folder, name)]
+        return search.starting_at(next((known for known in folders if known.root == folder.root), folder), name)
+
+    def _of_this_experiment(self, saves: list[Candidate]) -> list[Candidate]:
+        labels = {save.run: save.manifest.experiment for save in reversed(saves) if save.manifest}
+        own = [save for save in saves if self.experiment is None or labels.get(save.run) in (None, self.experiment)]
+        if saves and not own:
+            rank_zero_warn(
+                f"{saves[0].url} is not resumed, because its run logged to {labels[saves[0].run]!r}, and this one logs "
+                f"to {self.experiment!r}. To continue that run, give its path as `ckpt_path`."
+            )
+        return own
+
+
+def _experiment_of(trainer: Trainer) -> str:
+    """Return where the first logger's versions lie, relative to the Trainer's root folder."""
+    if (logger := trainer.logger) is None:
+        return ""
+    folder = os.path.join(logger.save_dir or trainer.default_root_dir, str(logger.name))
+    return os.path.relpath(folder, trainer.default_root_dir)

@@ -83,7 +83,7 @@ class TrainerCatchUp(CatchUp):
         trainer_state.raise_global_step(self._trainer, count)
 
     @override
-    def _step(self) -> bool:
+    def step(self) -> bool:
         return self._count_step()
 
     @override

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from copy import deepcopy
 from typing import Any
 
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
+from lightning_diloco.comm.nested import copy_with
 from lightning_diloco.comm.tensors import is_dtensor
 
 
@@ -28,10 +27,7 @@ class RateSearch:
             self.checkpoint = {}
 
     def keep(self, checkpoint: dict[str, Any]) -> None:
-        copies: dict[int, Tensor] = {}
+        def copy(tensor: Tensor) -> Tensor:
+            return tensor.detach().clone() if is_dtensor(tensor) else tensor.detach().to("cpu", copy=True)
 
-        def copy(tensor: Tensor) -> None:
-            copies[id(tensor)] = tensor.detach().clone() if is_dtensor(tensor) else tensor.detach().to("cpu", copy=True)
-
-        apply_to_collection(checkpoint, Tensor, copy, allow_frozen=True)
-        self.checkpoint = deepcopy(checkpoint, copies)
+        self.checkpoint = copy_with(checkpoint, copy)

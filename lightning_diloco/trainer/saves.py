@@ -1,6 +1,7 @@
 """Makes the saves of a `fit` that no hook triggers: those that the ranks agree on at a sync, and the last save."""
 
 import os
+import re
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -13,6 +14,8 @@ from lightning_diloco.trainer.checkpoint_callback import CheckpointMixin
 from lightning_diloco.trainer.compat.callbacks import mark_step_saved
 from lightning_diloco.trainer.folders import Folders
 from lightning_diloco.trainer.stock_callbacks import callbacks_of_type
+
+_LAST = re.compile(r"last(-v\d+)?\.ckpt")
 
 
 class Saves:
@@ -33,8 +36,9 @@ class Saves:
         for callback in callbacks_of_type(self._trainer, ModelCheckpoint):
             mark_step_saved(callback, self._trainer.global_step)
             # A callback without restored state would assume that last.ckpt is another run's, and write last-v1.ckpt.
-            if callback.save_last and resumed_url == Folder(callback.dirpath).url("last.ckpt"):
-                callback.last_model_path = os.path.join(callback.dirpath, "last.ckpt")
+            name = os.path.basename(resumed_url)
+            if callback.save_last and _LAST.fullmatch(name) and resumed_url == Folder(callback.dirpath).url(name):
+                callback.last_model_path = os.path.join(callback.dirpath, name)
 
     def requests(self) -> Flag:
         is_due = self._trainer.is_global_zero and any(callback.is_due() for callback in self.callbacks)
@@ -68,7 +72,7 @@ class Saves:
             if callback.save_last and Folder(callback.dirpath).root == folder.root
         ]
         known_urls = (callback.last_model_path for callback in stock_callbacks if callback.last_model_path)
-        url = next(known_urls, folder.url("last.ckpt"))
+        url = trainer.strategy.broadcast(next(known_urls, None)) or self.saver.own_last_file(folder)
         for callback in stock_callbacks:
             callback.last_model_path = url
         trainer.save_checkpoint(url, weights_only=False)

@@ -18,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import override
 
 from lightning_diloco.algorithm.settings import OptimizerCallable, Settings
+from lightning_diloco.checkpoint.lineage import Lineage
 from lightning_diloco.checkpoint.optimizers import note_whole_order
 from lightning_diloco.checkpoint.rank_snapshot import SaveContents
 from lightning_diloco.checkpoint.saver import Saver
@@ -184,6 +185,8 @@ class StrategyMixin(OpenDDPStrategy):
         self._tied_before_sharding: list[list[TensorAttribute]] = []
         self._until_teardown = ExitStack()
         self._search = RateSearch()
+        # A later `fit` of the same Trainer continues the run.
+        self._lineage = Lineage()
 
     @classmethod
     @override
@@ -344,7 +347,7 @@ class StrategyMixin(OpenDDPStrategy):
             require_same("Trainer options", checks.describe_trainer(trainer), world)
             for finder in callbacks_of_type(trainer, LearningRateFinder):
                 self._until_teardown.enter_context(Patch.RATE_SEARCH.surround(finder, self._searching_for_rate))
-        self._saver = self._saver or Saver(world, self.timeout)
+        self._saver = self._saver or Saver(world, self.timeout, self._lineage)
         self._folders = Folders(trainer, self.layout, world, self._saver)
 
     @contextmanager
@@ -619,6 +622,7 @@ class StrategyMixin(OpenDDPStrategy):
             own_entries=own,
             progress=partial(self._progress, checkpoint),
             slurm_job=slurm.job_id(),
+            experiment=self._folders.experiment,
         )
 
     def _progress(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -647,7 +651,8 @@ class StrategyMixin(OpenDDPStrategy):
             self._source = open_source(target, found, weights_only is False, self.module)
 
         gather_from_storage(self.groups.world, read, f"read {found.url}")
-        self.saver.note_resumed(found.url, found.manifest)
+        if self._is_fitting:
+            self.saver.note_resumed(found, is_same_run=self._folders.is_own(found.folder))
         return found.url
 
     @override

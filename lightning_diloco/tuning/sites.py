@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-from lightning_diloco.algorithm.settings import TUNABLE
+from lightning_diloco.algorithm.settings import TUNABLE, Settings
 from lightning_diloco.storage.folder import Folder
 from lightning_diloco.storage.records import DamagedError, Record
 from lightning_diloco.storage.retries import RetryPolicy
@@ -56,10 +56,14 @@ class SiteTuning:
     def _proposed(self) -> dict[str, Any]:
         url = self._folder.url(CHOICE)
         try:
-            options = _Choice.parse(self._folder.read(CHOICE), url).options
-            return {name: options[name] for name in TUNABLE}
-        except (DamagedError, KeyError):
-            raise ValueError(f"{url} is damaged. Remove it, and the sites will choose their options again.") from None
+            options = _Choice.parse(self._folder.read_record(CHOICE), url).options
+            chosen = {name: options[name] for name in TUNABLE}
+            Settings(**chosen)
+            return chosen
+        except (DamagedError, KeyError, ValueError) as error:
+            raise ValueError(
+                f"{url} can't be used: {error}. Remove it, and the sites will choose their options again."
+            ) from None
 
     def measure(self, payload_bytes: int) -> tuple[float, float]:
         """Return the bytes per second of an upload followed by a download, and the seconds of a small request."""

@@ -87,7 +87,22 @@ class Buffers:
             self.overrides.pop(name, None)
         return {name: self.synced_values.pop(name) for name in names if name in self.synced_values}
 
+    def frozen_now(self) -> NamedTensors:
+        """Return the frozen parameters, which may have been replaced, as by `teacher = deepcopy(student)`."""
+        if self._frozen:
+            for name, new in self._all_parameters().items():
+                old = self._frozen.get(name, new)
+                if old is not new and type(old) is type(new) and (old.shape, old.dtype) == (new.shape, new.dtype):
+                    for named in (self._frozen, self._parameters, self._of_followers):
+                        named.update({name: new} if name in named else {})
+                    self._watch.replace(name, new)
+        return self._frozen
+
+    def _all_parameters(self) -> NamedTensors:
+        return {prefix + name: p for prefix, root in self._roots.items() for name, p in root.named_parameters()}
+
     def notice_changes(self) -> None:
+        self.frozen_now()
         self._note_changed(self._watch.changed())
 
     def _note_changed(self, names: Collection[str]) -> None:
@@ -105,13 +120,14 @@ class Buffers:
 
     def live(self) -> NamedTensors:
         """Return the model's own tensors that have a global value here."""
-        return self._shared_buffers() | {name: self._frozen[name] for name in sorted(self.changed_frozen)}
+        frozen = self.frozen_now() if self.changed_frozen else {}
+        return self._shared_buffers() | {name: frozen[name] for name in sorted(self.changed_frozen)}
 
     def _private_tensors(self) -> NamedTensors:
         if not self._private:
             return {}
-        parameters = {prefix + name: p for prefix, root in self._roots.items() for name, p in root.named_parameters()}
-        return {name: tensor for name, tensor in (self._all_buffers() | parameters).items() if name in self._private}
+        tensors = self._all_buffers() | self._all_parameters()
+        return {name: tensor for name, tensor in tensors.items() if name in self._private}
 
     def mergeable(self) -> dict[str, Tensor | None]:
         """Return everything that a sync can bring a value for, with its tensor. Extra state has no tensor."""

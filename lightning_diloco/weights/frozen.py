@@ -42,6 +42,10 @@ class FrozenWatch:
     def forget(self, name: str) -> None:
         self._parameters.pop(name, None)
 
+    def replace(self, name: str, parameter: Tensor) -> None:
+        if name in self._parameters:
+            self._parameters[name] = parameter
+
     def changed(self) -> list[str]:
         now = fingerprints(list(self._parameters.values()))
         pairs = zip(self._parameters, now, strict=True)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from lightning_diloco.algorithm.rule import Rule
 from lightning_diloco.algorithm.settings import Settings
 from lightning_diloco.comm.groups import Groups
 from lightning_diloco.comm.tensors import local_reals, reshard
+from lightning_diloco.names import listed
 from lightning_diloco.replica.placement import LocalParameter, private_names
 from lightning_diloco.weights.assignment import Block, BlockKey, assign_blocks, blocks_of
 from lightning_diloco.weights.buffers import Buffers
@@ -204,11 +206,14 @@ class GlobalWeights:
     def prepare_sync(self, fragment: int) -> list[tuple[str, int]]:
         """Get a fragment ready for its sync. Return the name and unfreeze group of each parameter that takes part."""
         reshard(self.model)
+        frozen: dict[str, Any] = self.buffers.frozen_now()
+        for item in self._untracked:
+            item.parameter = frozen.get(item.name, item.parameter)
         known = {id(item.parameter) for item in self.parameters}
         unknown = [name for name, parameter in self.model.named_parameters() if id(parameter) not in known]
         if new := [name for name in unknown if name not in private_names(self.model)]:
             raise ValueError(
-                f"The parameters {', '.join(new)} were added or replaced after the replicas were set up, and can't be "
+                f"The parameters {listed(new)} were added or replaced after the replicas were set up, and can't be "
                 "synced. Create them earlier, under a Trainer in `setup` or `configure_model`, and unfreeze them later."
             )
         moving = set()

@@ -141,3 +141,16 @@ def test_through_a_store(tmp_path):
     damaged, texts = through_a_store(tmp_path / "damaged", (21, 29, 37))
     assert damaged < 2 * healthy and texts[0] == texts[1]
     assert [(text.split()[1], text.split()[-1]) for text in texts[0]] == [("1", "3"), ("1", "4"), ("1", "5")]
+
+
+def fit_and_log(steps):
+    trainer = make_trainer(ROUNDS, max_steps=32, limit_val_batches=0, callbacks=[Damages("scaled up", steps)])
+    trainer.fit(Steady())
+    return {name: trainer.callback_metrics[f"diloco/{name}"].item() for name in ("left_out", "train_loss")}
+
+
+def test_a_run_with_a_lasting_fault_does_not_look_healthy():
+    first = succeeded(launch(fit_and_log, 2, range(3, 32, 8)))[0]
+    assert first.value["left_out"] == 1 and first.value["train_loss"] > 100
+    assert "Replica 1 was left out of 4 of 4 syncs" in first.output
+    assert any("THIS RUN WAS NOT HEALTHY" in text for text in first.warnings)

@@ -14,6 +14,7 @@ from torch import nn
 
 from lightning_diloco import load_global_weights
 from lightning_diloco.checkpoint.catalog import UNREADABLE, Catalog
+from lightning_diloco.checkpoint.stored_weights import read_main
 from lightning_diloco.storage.folder import Folder, crc32_checksum
 from tests.checkpoint.runs import At, saves_in, train
 from tests.ranks import Job, assert_all_fail, launch, run, succeeded
@@ -22,7 +23,8 @@ from tests.training import Regressor, assert_identical
 
 @pytest.fixture(scope="module")
 def saved_twice(tmp_path_factory):
-    run(train, 2, folder := tmp_path_factory.mktemp("saved"), steps=4, saver={"save_top_k": 0})
+    run(train, 2, folder := tmp_path_factory.mktemp("saved"), steps=4, saver={"save_top_k": -1})
+    (folder / "epoch=0-step=4.ckpt").unlink()
     return folder
 
 
@@ -48,38 +50,45 @@ def truncate(path):
         ("rank-00001.bin", flip_a_bit),
         ("rank-00000.json", os.remove),
         ("manifest.json", flip_a_bit),
-        ("checkpoint.ckpt", truncate),
+        ("../../last.ckpt", truncate),
     ],
 )
 def test_a_damaged_part_falls_back_to_the_previous_save(folder, unbroken, name, damage):
-    damage(path := saves_in(folder)[4] / name)
+    damage(path := (saves_in(folder)[4] / name).resolve())
     for outcome in succeeded(launch(train, 2, folder)):
         assert_identical((unbroken, 2), outcome.value)
         assert any(str(path) in text and "Falling back" in text for text in outcome.warnings)
 
 
-def test_a_damaged_ckpt_is_replaced_by_its_copy(folder, unbroken):
+def test_a_path_never_falls_back_to_another_save(folder):
+    flip_a_bit(part := saves_in(folder)[4] / "rank-00001.bin")
+    first = succeeded(launch(train, 2, None, ckpt_path=folder / "last.ckpt"))[0]
+    assert first.value[1] == 4 and any(str(part) in text for text in first.warnings)
     truncate(folder / "last.ckpt")
+    assert_all_fail(launch(train, 2, None, ckpt_path=folder / "last.ckpt"), "last.ckpt is damaged")
     with pytest.raises(ValueError, match=r"last\.ckpt is damaged"):
         load_global_weights(folder / "last.ckpt")
-    for outcome in succeeded(launch(train, 2, folder)):
-        assert_identical((unbroken, 4), outcome.value)
-        assert any("last.ckpt is damaged" in text for text in outcome.warnings)
 
 
-def test_with_no_sound_save_every_rank_raises_naming_the_files(folder):
-    paths = [side / "rank-00001.bin" for side in saves_in(folder).values()]
+def test_with_no_sound_side_folder_the_newest_file_resumes_alone(folder):
+    for side in saves_in(folder).values():
+        flip_a_bit(side / "rank-00001.bin")
+    assert run(train, 2, folder)[0][1] == 4
+
+
+def test_with_no_sound_file_every_rank_raises_naming_them(folder):
+    paths = list(folder.glob("*.ckpt"))
     for path in paths:
-        flip_a_bit(path)
-    assert_all_fail(launch(train, 2, folder), *map(str, paths), "no earlier checkpoint")
+        truncate(path)
+    assert_all_fail(launch(train, 2, folder), *map(str, paths), "Restore what is missing or damaged")
     assert list(saves_in(folder)) == [2, 4]
 
 
 def test_a_newer_format_is_refused(folder):
     path = saves_in(folder)[4] / "manifest.json"
-    newer = {key: value for key, value in json.loads(path.read_text()).items() if key != "checksum"} | {"version": 2}
+    newer = {key: value for key, value in json.loads(path.read_text()).items() if key != "checksum"} | {"version": 3}
     path.write_text(json.dumps(newer | {"checksum": crc32_checksum([json.dumps(newer, sort_keys=True).encode()])}))
-    assert_all_fail(launch(train, 2, folder), "format version 2", "Upgrade")
+    assert_all_fail(launch(train, 2, folder), "format version 3", "Upgrade")
 
 
 def replace_bytes(path, pattern, replacement):
@@ -90,11 +99,11 @@ def replace_bytes(path, pattern, replacement):
 
 def test_a_damaged_version_digit_or_a_damaged_bystander_stops_nothing(saved_twice, unbroken, tmp_path):
     manifest, ckpt, bystander = (shutil.copytree(saved_twice, tmp_path / name) for name in "abc")
-    replace_bytes(saves_in(manifest)[4] / "manifest.json", b'"version": 1', b'"version": 3')
-    replace_bytes(ckpt / "last.ckpt", b"(\0version.{2,5}K)\x01", b"\\1\x03")
+    replace_bytes(saves_in(manifest)[4] / "manifest.json", b'"version": 2', b'"version": 3')
+    replace_bytes(ckpt / "last.ckpt", b"(\0version.{2,5}K)\x02", b"\\1\x03")
     # This bit of the zip directory says that an entry is encrypted.
     replace_bytes(shutil.copy(bystander / "last.ckpt", bystander / "old.ckpt"), b"(PK\1\2.{4})\x08", b"\\1\x09")
-    assert_identical([(unbroken, 2), (unbroken, 4), (unbroken, 4)], *run(resume_each, 2, [manifest, ckpt, bystander]))
+    assert_identical([(unbroken, 2), (unbroken, 2), (unbroken, 4)], *run(resume_each, 2, [manifest, ckpt, bystander]))
 
 
 def test_no_flipped_bit_in_a_zip_directory_raises_or_names_another_save(folder):
@@ -115,7 +124,7 @@ def test_a_sound_file_that_needs_trust_is_not_called_damaged(tmp_path, is_zip):
     path = tmp_path / "last.ckpt"
     torch.save({"state_dict": {}}, path, pickle_protocol=4, _use_new_zipfile_serialization=is_zip)
     with pytest.raises(ValueError, match="weights_only=False") as caught, pytest.warns(UserWarning, match="protocol"):
-        load_global_weights(path)
+        read_main(Folder(tmp_path), path.name)
     assert "damaged" not in str(caught.value)
 
 
@@ -147,8 +156,7 @@ class Trap:
 def test_loading_runs_no_code(tmp_path):
     torch.save({"state_dict": {}, "extra": Trap(tmp_path / "sprung")}, tmp_path / "last.ckpt")
     assert_all_fail(launch(train, 2, tmp_path), "could run code")
-    with pytest.raises(ValueError, match="could run code"):
-        load_global_weights(tmp_path / "last.ckpt")
+    assert load_global_weights(tmp_path / "last.ckpt") == {}
     assert not (tmp_path / "sprung").exists()
 
 

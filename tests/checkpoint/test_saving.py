@@ -16,24 +16,23 @@ from torch.utils.data import DataLoader
 from lightning_diloco import DiLoCoCheckpoint, load_global_weights
 from tests.checkpoint.runs import At, saves_in, train
 from tests.ranks import assert_all_fail, launch, own_rank, run, succeeded
-from tests.training import WORKED, OneWeight, Regressor, assert_identical, dataset, make_trainer
+from tests.training import WORKED, OneWeight, Regressor, dataset, make_trainer
 
 
 def names(folder):
     return sorted(path.name for path in folder.iterdir())
 
 
-def test_rotation_keeps_two_steps_and_what_the_run_resumed_from(tmp_path, unbroken):
+def test_rotation_keeps_the_side_folders_of_the_files_that_are_left(tmp_path):
     run(train, 2, tmp_path, steps=4)
     assert names(tmp_path) == [".diloco", "epoch=0-step=4.ckpt", "last.ckpt"]
-    assert list(saves_in(tmp_path)) == [2, 4]
+    assert list(saves_in(tmp_path)) == [4]
     (tmp_path / ".diloco/00000003-00000000").mkdir()
     (tmp_path / ".diloco/00000003-00000000/rank-00000.bin").write_text("from a crashed save")
     (tmp_path / ".last.ckpt.01234567.draft").write_text("from a crashed commit")
     run(train, 2, tmp_path, steps=10)
     assert names(tmp_path) == [".diloco", "epoch=0-step=10.ckpt", "last.ckpt"]
-    assert list(saves_in(tmp_path)) == [4, 8, 10] and len(names(tmp_path / ".diloco")) == 3
-    assert_identical(unbroken, load_global_weights(saves_in(tmp_path)[8] / "checkpoint.ckpt"))
+    assert list(saves_in(tmp_path)) == [10] and len(names(tmp_path / ".diloco")) == 1
 
 
 def count_reads_of_the_first_file(folder):
@@ -176,7 +175,7 @@ def load_with_hyperparameters(folder):
 
 def test_hyperparameters_are_kept(tmp_path):
     assert run(load_with_hyperparameters, 1, tmp_path) == [0.2]
-    assert torch.load(tmp_path / "last.ckpt", weights_only=True)["diloco"]["version"] == 1
+    assert torch.load(tmp_path / "last.ckpt", weights_only=True)["diloco"]["version"] == 2
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,7 @@ def test_a_frozen_job_is_replaced_and_writes_nothing_when_it_wakes(tmp_path, unb
         (tmp_path / "go").touch()
         frozen.signal(signal.SIGCONT)
     assert_all_fail(frozen.wait(), "Another job has taken the folder over")
-    assert files_in(folder) == before and list(saves_in(folder)) == [4, 6, 8]
+    assert files_in(folder) == before and list(saves_in(folder)) == [8]
 
 
 def save_by_hand(folder, name):
@@ -152,6 +152,7 @@ def test_a_commit_that_an_outage_held_up_spares_the_successor(bucket, proxy, oth
     commit = Task(partial(folder.copy, "save", "last.ckpt", own.check))
     wait_until(lambda: held.hits, "the copy")
     bucket.delete(*[name for name in bucket.names() if name.endswith(".claim")])
+    bucket.write(".writer.01234567.claim", b"the successor's")
     bucket.write("last.ckpt", b"new")
     proxy.resume()
     assert commit.join(60) and "taken the folder over" in str(commit.exception())

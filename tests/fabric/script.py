@@ -1,4 +1,4 @@
-"""A loop that Fabric launches itself, and that forgets `finish`. Takes the start method."""
+"""A loop that Fabric launches itself, and that never calls `finish`. Takes the start method."""
 
 import sys
 

@@ -29,13 +29,13 @@ def usual(strategy, seed, is_scaled=False, **options):
 
 
 def resume_exactly(url, strategy, at=4, **options):
-    """Returns the global weights at the save."""
+    """Returns the replicas' mean at the save."""
     unbroken = usual(strategy, 0, **options).train(at)
     local = weights_of(unbroken.module)
     with warnings_in(found := []):
         unbroken.fabric.save(url, unbroken.state | {"rank": unbroken.fabric.global_rank})
-    with unbroken.fabric.strategy.global_weights():
-        saved = weights_of(unbroken.module)
+    replicas = unbroken.fabric.all_gather(local)
+    saved = {name: each.mean(0) if each.is_floating_point() else each[0] for name, each in replicas.items()}
     expected = unbroken.train(at + 6).finish()
 
     for is_set_up in (True, False):
@@ -62,9 +62,10 @@ def one_rank_a_replica(url):
 
 
 def check_readers(url, weights, folder, capsys, step):
-    assert_identical(dict(load_global_weights(f"{url}/last.ckpt")), weights)
+    stored = dict(load_global_weights(f"{url}/last.ckpt"))
+    torch.testing.assert_close(stored, weights)
     assert main(["export", f"{url}/last.ckpt", f"{folder}/out.safetensors"]) == 0
-    assert_identical(safetensors.torch.load_file(f"{folder}/out.safetensors"), weights)
+    assert_identical(safetensors.torch.load_file(f"{folder}/out.safetensors"), stored)
     assert main(["export", f"{url}/last.ckpt", f"{folder}/out.ckpt", "--resumable"]) == 2
     assert "Trainer" in capsys.readouterr().err
     assert main(["inspect", url, "--json"]) == 0
@@ -121,8 +122,8 @@ def two_models(url):
     assert next(iter(state["loader"])) == fabric.global_rank
     fabric.save(url, state)
     assert {k: round(v.item(), 5) for k, v in load_global_weights(url).items()} == {
-        "a.weight": 0.468,
-        "b.weight": -0.064,
+        "a.weight": 0.068,
+        "b.weight": -0.464,
     }
     with warnings_in(found := []):
         fabric.save(f"{url}.part", {key: state[key] for key in ("a", "a optimizer")})
@@ -147,7 +148,7 @@ def to_and_from_ddp(folder):
     assert worked.train(3).strategy.steps == 3
     worked.fabric.save(f"{folder}/diloco.ckpt", worked.state)
     ddp.fabric.load(f"{folder}/diloco.ckpt", ddp.state)
-    assert ddp.weight == round(0.5 - 1.33 * 0.8, 5)
+    assert ddp.weight == round(0.5 - 1.33 * 0.8 - 0.4, 5)
 
 
 def parts_of_a_save(folder):
@@ -162,11 +163,11 @@ def parts_of_a_save(folder):
     assert worked.train(1).finish() == -0.2908
 
     assert set(worked.fabric.load(url, {"model": worked.model})) == {"optimizer", "global_step"}
-    assert worked.weight == 0.468
+    assert worked.weight == 0.268
     with warnings_in(found := []):
         everything = worked.fabric.load(url)
     assert set(everything) == {"model", "optimizer", "global_step"} and everything["global_step"] == "mine"
-    assert any("Only the global weights" in text for text in found) == worked.fabric.is_global_zero
+    assert any("Only the weights" in text for text in found) == worked.fabric.is_global_zero
 
     worked = Worked()
     worked.fabric.load(url, state := worked.state | {"absent": 1, "global_step": None}, strict=False)
@@ -204,12 +205,11 @@ def weights_alone(folder):
     worked = Worked().train(1)
     fabric, raw = worked.fabric, f"{folder}/raw-{worked.fabric.global_rank}.pt"
     torch.save({"weight": torch.tensor([2.0])}, raw)
-    with warnings_in(found := []):
-        fabric.save(f"{folder}/early.ckpt", {"model": worked.model})
-        fabric.save(f"{folder}/local.ckpt", {"model": worked.model.state_dict()})
-        fabric.load_raw(raw, worked.model)
-    for phrase in ("untrained global weights", "one replica's local weights", "loaded during a run"):
-        assert any(phrase in text for text in found) == fabric.is_global_zero
+    fabric.save(f"{folder}/early.ckpt", {"model": worked.model})
+    fabric.save(f"{folder}/as a dict.ckpt", {"model": worked.model.state_dict()})
+    for name in ("early", "as a dict"):
+        assert torch.load(f"{folder}/{name}.ckpt")["model"]["weight"] == pytest.approx(0.8)
+    fabric.load_raw(raw, worked.model)
     assert worked.train(1).finish() == round(2 - 1.33 * 0.2, 5)
 
     worked = Worked()
@@ -219,8 +219,8 @@ def weights_alone(folder):
 
 def on_one_rank_only(folder):
     worked = Worked().train(1)
-    with pytest.raises(RuntimeError, match=r"reached a save at step 1.*reached a sync"):
-        worked.fabric.save(f"{folder}/one.ckpt", worked.state) if worked.fabric.is_global_zero else worked.train(1)
+    with pytest.raises(RuntimeError, match=r"reached a save at step .*reached a sync"):
+        worked.fabric.save(f"{folder}/one.ckpt", worked.state) if worked.fabric.is_global_zero else worked.train(9)
 
 
 def an_outer_loop_in_the_state(folder):

@@ -246,7 +246,7 @@ def test_sites_meet_in_a_store(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"tensor_parallel_size": 2}, "`tensor_parallel_size` can't be used under Fabric"),
+        ({"tensor_parallel_size": 2, "zero1": ZeRO1()}, "`zero1` can't go on top of a sharded model"),
         ({"pipeline": object()}, "`pipeline` can't be used under Fabric"),
         ({"ddp_comm_hook": print}, "`ddp_comm_hook` can't be used under Fabric"),
         ({"sync_evry": 2}, "has no option sync_evry"),

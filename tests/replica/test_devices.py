@@ -143,9 +143,9 @@ class TestInOneLaunch:
     def test_zero1_takes_an_optimizer_over_from_an_earlier_fit(self):
         check(results()["twice with zero1"], {name: part for name, (*_, part) in results()["twice"][0].items()})
 
-    def test_a_model_that_may_be_sharded_is_built_on_the_host(self):
+    def test_only_a_model_that_will_be_split_is_built_on_the_host(self):
         found = {name: results()[name][0] for name in LAYOUTS}
-        assert found == {"one rank": ("meta", "meta"), "data": ("meta", "cpu"), "pipeline": ("cpu", "cpu")}
+        assert found == {"one rank": ("meta", "meta"), "data": ("meta", "meta"), "pipeline": ("cpu", "cpu")}
 
     def test_a_pipeline_over_gloo_goes_through_host_memory(self):
         assert results()["wire"] == [["meta", "meta"]] * 2

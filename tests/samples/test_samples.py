@@ -12,7 +12,7 @@ from lightning_diloco.command.main import main
 from lightning_diloco.store.reading import read_global_weights
 from tests.ranks import join_process_group, launch, run, succeeded
 from tests.replica.models import FAST, Tiny, check, parts_of, trainer_for
-from tests.samples.model import STEPS, STREAMING, Targets
+from tests.samples.model import STEPS, STREAMING, Targets, pattern
 from tests.store.sites import both
 from tests.training import assert_identical, make_trainer, reference, weights_of
 
@@ -21,8 +21,21 @@ HERE = Path(__file__).parent
 MATRIX_PRODUCTS = 1e-3
 
 
+# The last sync that each sample had started, where the run makes more.
+LAST_SYNC = {"int4": 8, "isotropic": 4, "spectral": 7, "bucket-isotropic": 8}
+
+
 def assert_ends_as_it_did(weights, name, tolerance=1e-6):
-    torch.testing.assert_close(dict(weights), load_file(HERE / f"{name}-final.safetensors"), rtol=0, atol=tolerance)
+    """Later syncs take the first replica's buffers, where the release that ended the run took the mean of two."""
+    expected = load_file(HERE / f"{name}-final.safetensors")
+    steps = range(LAST_SYNC.get(name, 12) + 1, STEPS + 1)
+    if name == "int4":
+        # Its sync in flight drops step 9, and that release dropped step 13 too.
+        steps = steps[1:-1]
+        expected["running"] += pattern((5,), 2 * STEPS - 1)
+        expected["count"] += 1
+    expected["running"] += sum(pattern((5,), 2 * step - 1) - pattern((5,), 2 * step) for step in steps) / 2
+    torch.testing.assert_close(dict(weights), expected, rtol=0, atol=tolerance)
 
 
 def resume_streaming():
@@ -131,3 +144,17 @@ def test_a_bucket_continues_under_its_own_rule(tmp_path, sample, final, options,
     strategy = {"sync_every": 4} | options
     first, _ = both(folder / "store", model=Targets, strategy=strategy, use_distributed_sampler=False, **resume)
     assert_ends_as_it_did(first["weights"], final, tolerance)
+
+
+def test_a_checkpoint_of_format_2_with_int4_fragments_and_a_sync_in_flight():
+    for weights in run(resume_with, 2, STREAMING, "checkpoint-v2-int4"):
+        torch.testing.assert_close(weights, load_file(HERE / "checkpoint-v2-final.safetensors"), rtol=0, atol=1e-6)
+
+
+def test_a_stopped_bucket_of_format_3(tmp_path):
+    folder = shutil.copytree(HERE / "bucket-v3-int4", tmp_path / "run")
+    resume = {"callbacks": [DiLoCoCheckpoint(folder / "checkpoints")], "resume": "last", "max_steps": STEPS}
+    strategy = STREAMING | {"overlap_steps": 0}
+    first, _ = both(folder / "store", model=Targets, strategy=strategy, use_distributed_sampler=False, **resume)
+    assert first["steps"] == [13]
+    torch.testing.assert_close(first["weights"], load_file(HERE / "bucket-v3-final.safetensors"), rtol=0, atol=1e-6)

@@ -338,6 +338,8 @@ class Job(Clock):
             raise FileNotFoundError(name)
         return data
 
+    read_record = read_small
+
     def write(self, name, *chunks):
         data, can_break = b"".join(chunks), name.startswith(("syncs", "snapshots"))
         self._request(lambda files: files.update({name: data[:-2] if can_break and self.chance("truncate") else data}))
@@ -349,7 +351,10 @@ class Job(Clock):
     def entries(self, name=""):
         def listing(files):
             paths = (key[len(prefix) :].partition("/") for key in files if key.startswith(prefix))
-            return {child: {"type": "directory" if slash else "file"} for child, slash, _ in paths}
+            return {
+                child: {"type": "directory" if slash else "file", "size": len(files.get(prefix + child, b""))}
+                for child, slash, _ in paths
+            }
 
         prefix = f"{name}/" if name else ""
         return self._request(listing)

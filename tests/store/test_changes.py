@@ -196,9 +196,9 @@ def test_an_ordinary_checkpoint_at_only_some_sites_is_refused_after_tuning_too(t
 
 def download_slowly(trainer):
     read = Folder.read_small
-    Folder.read_small = lambda folder, name: (
+    Folder.read_small = lambda folder, name, *limit: (
         time.sleep(0.5 * name.endswith(("slice", "merged"))),
-        read(folder, name),
+        read(folder, name, *limit),
     )[1]
 
 

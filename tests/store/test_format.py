@@ -33,7 +33,7 @@ def test_the_sample_continues(sample):
     first, _ = both(sample, model=Worked, strategy=WORKED, max_steps=6)
     # u = 0.9 * 0.76 + 0.4
     assert first["weights"]["weight"].item() == pytest.approx(-0.2908 - 0.7 * (0.4 + 0.9 * 1.084))
-    assert describe_run(sample)["format_version"] == 2
+    assert describe_run(sample)["format_version"] == 3
 
 
 def test_a_run_whose_migration_by_an_earlier_release_was_cut_short_continues(sample):
@@ -76,8 +76,8 @@ def test_a_damaged_snapshot_gives_way_to_the_one_before(sample):
 
 
 def test_a_later_format_and_other_folders_are_refused(sample):
-    (sample / "run.json").write_text(json.dumps({"version": 3}))
-    with pytest.raises(ValueError, match="format version 3"):
+    (sample / "run.json").write_text(json.dumps({"version": 4}))
+    with pytest.raises(ValueError, match="format version 4"):
         describe_run(sample)
     assert is_run(sample) and not is_run(sample / "syncs") and not is_run(sample / "run.json")
     with pytest.raises(FileNotFoundError, match=r"holds no run\.json"):

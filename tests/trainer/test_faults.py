@@ -8,7 +8,6 @@ from functools import partial
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import LearningRateFinder, StochasticWeightAveraging
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -94,9 +93,6 @@ BAD_RUNS = {
     "nccl": ({"strategy": {"outer_backend": "nccl"}}, "needs CUDA"),
     "models": ({"model_class": differing_model}, "extra is (1,) torch.float32 on rank 0 but (2,)"),
     "settings": ({"strategy": differing_settings}, "sync_every is 2 on rank 0 but 3 on rank 1"),
-    "swa": ({"callbacks": [StochasticWeightAveraging(0.1)]}, "StochasticWeightAveraging", "Use `WeightAveraging`"),
-    "tuner": ({"callbacks": [LearningRateFinder()]}, "LearningRateFinder", "one device"),
-    "clock": ({"val_check_interval": timedelta(seconds=1)}, "own clock"),
     "lengths": ({"model_class": partial(Uneven, [3, 5], True), "use_distributed_sampler": False}, "[3, 5] batches"),
     "streams": ({"model_class": partial(Uneven, [3, 5])}, "end of its data", "after 3 batches", "after 4 batches"),
     "streams, overlapped": (
@@ -172,8 +168,8 @@ class Diverges(OneWeight):
 def test_a_diverged_replica_is_left_out_and_restarts(data_ranks, ranks):
     strategy = WORKED | {"ranks_per_replica": data_ranks}
     outcomes = succeeded(launch(fit, 2 * data_ranks, partial(Diverges, ranks), strategy, max_steps=4))
-    # Round 1 has replica 0 alone: d = 0.2, and its buffer moved by 2. Round 2 has both: d = 0.4, and 4 on average.
-    expected = {"weight": torch.tensor([1 - 0.7 * 0.38 - 0.7 * (0.4 + 0.9 * 0.58)]), "mark": torch.tensor([6.0])}
+    # Round 1 has replica 0 alone: d = 0.2, and round 2 has both: d = 0.4. The buffer is the first replica's.
+    expected = {"weight": torch.tensor([1 - 0.7 * 0.38 - 0.7 * (0.4 + 0.9 * 0.58)]), "mark": torch.tensor([4.0])}
     for outcome in outcomes:
         torch.testing.assert_close(dict(outcome.value), expected)
         assert any("Replica 1 had NaN" in text for text in outcome.warnings)

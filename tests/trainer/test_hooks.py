@@ -64,38 +64,16 @@ def test_a_write_becomes_the_global_weights(hook):
     assert not any("written" in text for text in outcomes[0].warnings)
 
 
-@pytest.mark.parametrize(
-    ("step", "by_rank", "weight", "warning"),
-    [(6, 0, 5 - 0.4, "in the middle of a round"), (4, 2, 6 - 0.8, "The ranks wrote different values")],
-)
-def test_a_write_that_costs_something_says_so(step, by_rank, weight, warning):
-    outcomes = succeeded(launch(write_in, 2, "on_validation_end", step, by_rank))
-    assert [outcome.value for outcome in outcomes] == [pytest.approx(weight)] * 2
-    assert any(warning in text for text in outcomes[0].warnings)
+def test_a_write_that_costs_local_steps_says_so():
+    outcomes = succeeded(launch(write_in, 2, "on_validation_end", 6))
+    assert [outcome.value for outcome in outcomes] == [pytest.approx(5 - 0.4)] * 2
+    assert any("in the middle of a round" in text for text in outcomes[0].warnings)
+
+
+def test_unlike_writes_are_averaged():
+    assert run(write_in, 2, "on_validation_end", 4, 2) == [pytest.approx(6 - 0.8)] * 2
 
 
 def test_ranks_that_end_unlike_are_told_which_tensors_differ():
     warnings = succeeded(launch(write_in, 2, "on_train_end", 8, 1))[0].warnings
     assert any("the ranks hold different values of weight" in text and "EMA" in text for text in warnings)
-
-
-class Clamped(OneWeight):
-    def on_train_batch_end(self, *_):
-        self.weight.data.clamp_(min=0)
-
-
-class ClampedEverywhere(Clamped):
-    def on_validation_start(self):
-        self.weight.data.clamp_(min=0)
-
-    on_train_end = on_validation_start
-
-
-def clamp(model):
-    make_trainer({"sync_every": 4, "momentum_warmup_steps": 0}, max_steps=8).fit(module := model(batches=4))
-    return min(*module.scored, module.weight.item())
-
-
-def test_the_recipe_for_bounded_weights():
-    assert run(clamp, 2, Clamped)[0] < 0
-    assert run(clamp, 2, ClampedEverywhere) == [0, 0]

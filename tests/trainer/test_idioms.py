@@ -12,7 +12,7 @@ from torch.optim import lr_scheduler
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
-from tests.ranks import launch, own_rank, succeeded
+from tests.ranks import launch, succeeded
 from tests.training import assert_identical, dataset, make_trainer, weights_of
 
 LIKE_DDP = {"sync_every": 1, "outer_lr": 1.0, "outer_momentum": 0.0}
@@ -216,11 +216,19 @@ class ThawsTheBody(Plain):
         self.body.requires_grad_(self.current_epoch != 1)
 
 
+class CountsInValidation(Plain):
+    def extend(self):
+        self.register_buffer("validations", torch.zeros(()))
+
+    def on_validation_epoch_end(self):
+        self.validations += 1
+
+
 AGREE = [
     *(Plain, MomentumAndDecay, Plateau, WarmUpInOptimizerStep, GrowingAccumulation, TiedAndRecomputed, Parametrized),
     *(PrunedAtAnEpochsEnd, Complex, SparseEmbedding, Teacher, TeacherBeforeZeroGrad, ClampedAfterTheBatch),
     *(ShrunkAtAnEpochsStart, RolledBackAfterValidation, StockAverage, StopsItself, EndsEpochsEarly, TwoLoaders),
-    *(ManualWithNoSync, TwoOptimizersInTurn, ThawsTheBody),
+    *(ManualWithNoSync, TwoOptimizersInTurn, ThawsTheBody, CountsInValidation),
 ]
 LEAVE_SOME_UNUSED = [TwoOptimizersInTurn, ThawsTheBody]
 
@@ -241,27 +249,12 @@ class LogsEveryStep(Plain):
         return loss
 
 
-class CountsInValidation(Plain):
-    def extend(self):
-        self.register_buffer("validations", torch.zeros(()))
-
-    def on_validation_epoch_end(self):
-        self.validations += 1
-
-
-class WritesByRank(Plain):
-    def on_train_epoch_end(self):
-        self.head.bias.data.add_(own_rank() * 0.01)
-
-
 # What each says at run time.
 DIFFER = {
     Clipped: "clips its own gradients",
-    Normalized: "buffers are averaged",
+    Normalized: "statistics are averaged",
     LogsEveryStep: "`sync_dist` in a training step covers one replica",
     ScalesByAllRanks: "`all_gather` in a training step covers one replica",
-    CountsInValidation: "Validation wrote to the buffers validations",
-    WritesByRank: "The ranks wrote different values",
 }
 
 

@@ -89,19 +89,17 @@ def test_a_run_is_the_same_in_both_with_the_callbacks_of_either_and_resumes_in_t
 def refusals():
     errors = []
     for pl, other, model in [(new, old, NewLinear), (old, new, OldLinear)]:
-        for callback in (other.callbacks.StochasticWeightAveraging(0.1), OURS[other].DiLoCoCheckpoint()):
-            with pytest.raises((TypeError, ValueError)) as error:
-                pl.Trainer(strategy="diloco", callbacks=[callback], max_steps=1, **QUIET).fit(model())
-            errors.append(str(error.value))
+        with pytest.raises(TypeError) as error:
+            pl.Trainer(strategy="diloco", callbacks=[OURS[other].DiLoCoCheckpoint()], max_steps=1, **QUIET).fit(model())
+        errors.append(str(error.value))
         pl.Trainer(strategy="diloco", callbacks=[OURS[other].DiLoCoCallback()], max_steps=1, **QUIET).fit(model())
     return errors
 
 
 def test_a_callback_of_the_other_namespace_works_or_is_refused():
     for errors in ranks.run(refusals, 2):
-        assert "Use `WeightAveraging`" in errors[0] and "Use `WeightAveraging`" in errors[2]
-        assert "Use `lightning_diloco.DiLoCoCheckpoint`" in errors[1]
-        assert "Use `lightning_diloco.pytorch_lightning.DiLoCoCheckpoint`" in errors[3]
+        assert "Use `lightning_diloco.DiLoCoCheckpoint`" in errors[0]
+        assert "Use `lightning_diloco.pytorch_lightning.DiLoCoCheckpoint`" in errors[1]
 
 
 @both

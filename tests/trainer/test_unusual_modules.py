@@ -9,7 +9,7 @@ from torch import nn
 
 from lightning_diloco import DiLoCoCheckpoint
 from tests.checkpoint.runs import At
-from tests.ranks import assert_all_fail, launch, run, succeeded
+from tests.ranks import assert_all_fail, launch, run
 from tests.training import Regressor, assert_identical, make_trainer, reference, weights_of
 
 FAST = {"sync_every": 3, "momentum_warmup_steps": 6}
@@ -73,9 +73,9 @@ class ActsByHand(Regressor):
         self.threshold.fill_(self.global_step)
 
 
-def test_changes_that_are_not_kept_get_warnings():
-    warnings = "\n".join(succeeded(launch(fit, 2, ActsByHand, limit_val_batches=1, val_check_interval=4))[0].warnings)
-    assert "Validation wrote to the buffers threshold. " in warnings
+def test_what_validation_writes_to_a_buffer_stays():
+    results = run(fit, 2, ActsByHand, limit_val_batches=1, val_check_interval=4, max_steps=7)
+    assert [weights["threshold"] for weights in results] == [4, 4]
 
 
 class Collects(Regressor):

@@ -159,6 +159,6 @@ def test_the_rounds_metrics_the_layout_and_the_summary(tmp_path):
     assert logged.pop("sync_seconds") > wait + transfer and 0 <= logged.pop("compute_share") < 1
     # Pseudo-gradients of 0.2 and 0.6, losses of 1, 0.9, 3 and 2.1, and one float from each replica.
     expected = {"round": 1, "pseudo_gradient_norm": 0.4, "drift": 0.2, "train_loss": 1.75, "bytes_sent": 4, "step": 2}
-    assert logged == pytest.approx(expected, rel=1e-5)
+    assert logged == pytest.approx(expected | {"left_out": 0}, rel=1e-5)
     assert output.count("2 replicas of 1 ranks") == 1 and "batch per replica 2 samples" in output
     assert "Replica 1 is the slowest" in output and "int4" not in output

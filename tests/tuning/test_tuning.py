@@ -34,7 +34,7 @@ def chosen(mbit, round_trip=0.0, first_step=4, limits=None, **given):
 
     `mbit` is the part of the link that the choice counts on. It counts on all but 75 ms of an overlap.
     """
-    link = {"bytes_a_second": mbit / 8e-6 / 0.85, "round_trip_seconds": round_trip, "steps": 10**5} | (limits or {})
+    link = {"bytes_per_second": mbit / 8e-6 / 0.85, "round_trip_seconds": round_trip, "steps": 10**5} | (limits or {})
     job = CostModel(parameters=2_500_000, replicas=2, step_seconds=0.1, pass_seconds=0.001, **link)
     options = options_of(job.choose(Settings.from_options(tune=True, **given), first_step))
     return {name: value for name, value in options.items() if value != PLAIN[name]}

@@ -31,6 +31,7 @@ class Store(Protocol):
 
     def with_policy(self, policy: RetryPolicy) -> "Store": ...
     def read_small(self, name: str) -> bytes: ...
+    def read_record(self, name: str) -> bytes: ...
     def write(self, name: str, *chunks: Chunk) -> None: ...
     def create(self, name: str, *chunks: Chunk) -> bool: ...
     def entries(self, name: str = "") -> Mapping[str, Mapping[str, Any]]: ...
@@ -121,8 +122,9 @@ class RunFiles:
         return (self._prefix + name).rstrip("/")
 
     def read(self, name: str) -> bytes | None:
+        read = self._store.read_record if name.endswith((".json", ".ready", ".need")) else self._store.read_small
         try:
-            return self._request(self._store.read_small, self.path(name))
+            return self._request(read, self.path(name))
         except FileNotFoundError:
             self.activity.note_trouble("")
             return None
@@ -147,9 +149,11 @@ class RunFiles:
         list(self.clock.map(self.remove, walk(name)))
         self._request(self._store.remove, self.path(name), True)
 
-    def names(self, folder: str, pattern: str) -> list[re.Match[str]]:
-        found = (re.fullmatch(pattern, name) for name in sorted(self._request(self._store.entries, self.path(folder))))
-        return [match for match in found if match]
+    def names(self, folder: str, pattern: str, with_empty: bool = False) -> list[re.Match[str]]:
+        """Match the names in a folder. Skip the empty files of kinds that are never empty, unless `with_empty`."""
+        entries = self._request(self._store.entries, self.path(folder))
+        names = (name for name, entry in sorted(entries.items()) if with_empty or not _is_stray(name, entry))
+        return [match for name in names if (match := re.fullmatch(pattern, name))]
 
     def read_slice(self, name: str) -> memoryview:
         data = self.read(name)
@@ -195,9 +199,28 @@ class RunFiles:
 
     def manifest(self, index: int) -> SyncManifest | None:
         """Return manifest `index`, or None if it has not been created yet."""
-        manifest = self.record(SyncManifest, records.manifest_name(index))
+        manifest = self.stored_manifest(index)
         self.require_kept(index)
         return manifest
+
+    def stored_manifest(self, index: int) -> SyncManifest | None:
+        """Like `manifest`, but don't check whether clean-up has passed it."""
+        attempt = 0
+        while (data := self.read(name := records.manifest_name(index, attempt))) == b"":
+            attempt += 1
+        manifest = None if data is None else SyncManifest.parse(data, name)
+        if manifest and manifest.index != index:
+            raise DamagedError(f"{name} belongs to another sync")
+        return manifest
+
+    def create_manifest(self, manifest: SyncManifest) -> bool:
+        """Create a manifest unless another site has, and return whether this one counts."""
+        attempt = 0
+        while not self.create(name := records.manifest_name(manifest.index, attempt), manifest.dump()):
+            if self.read(name) != b"":
+                return False
+            attempt += 1
+        return True
 
     def require_kept(self, index: int) -> None:
         """Raise DamagedError if clean-up has passed sync `index`.
@@ -209,10 +232,15 @@ class RunFiles:
 
     def floor(self) -> int:
         """Return the index below which syncs and snapshots are invalid, because clean-up may have removed them."""
-        return max((int(match[1]) for match in self.names("snapshots", r"(\d+)\.floor")), default=0)
+        found = self.names("snapshots", r"(\d+)(\.floor|-.+)")
+        floors = {int(match[1]) for match in found if match[2] == ".floor"}
+        # A floor stands on a snapshot. Without one, it is a stray file.
+        return max(floors & {int(match[1]) for match in found if match[2] != ".floor"}, default=0)
 
     def posts(self, index: int) -> SyncListing:
-        found = self.names(records.sync_folder(index), rf"manifest\.json|(\d+)-(\d+)\.({'|'.join(_KINDS)}|merged)")
+        found = self.names(
+            records.sync_folder(index), rf"manifest(?:-\d+)?\.json|(\d+)-(\d+)\.({'|'.join(_KINDS)}|merged)"
+        )
         by_jobs = (match for match in found if match[3] in _KINDS)
         posts = sorted((int(match[2]), _KINDS.index(match[3]), int(match[1])) for match in by_jobs)
         return SyncListing(
@@ -237,7 +265,7 @@ class RunFiles:
 
         def read(index: int) -> SyncManifest | bool | None:
             try:
-                return self.record(SyncManifest, records.manifest_name(index))
+                return self.stored_manifest(index)
             except DamagedError:
                 return True
 
@@ -245,8 +273,10 @@ class RunFiles:
             head = start = self.snapshots(run)[0].head
             later = [int(match[0]) for match in self.names("syncs", r"\d+") if int(match[0]) >= head.next_index]
             for index, found in zip(later, self.clock.map(read, later), strict=True):
-                if found:
-                    head = head.after(found) if isinstance(found, SyncManifest) else head.after_lost(index)
+                if isinstance(found, SyncManifest):
+                    head = head.after(found)
+                elif found and index == head.next_index:  # beyond a gap, a damaged file is a stray one
+                    head = head.after_lost(index)
             if self.floor() <= start.next_index:
                 return head
 
@@ -263,6 +293,10 @@ class RunFiles:
     def _note_failure(self, cause: str) -> None:
         self.activity.note_trouble(cause)
         self.clock.sleep(0)
+
+
+def _is_stray(name: str, entry: Mapping[str, Any]) -> bool:
+    return entry["type"] != "directory" and not entry["size"] and not name.endswith((".floor", COMING, LEFT))
 
 
 def _slice_crc(name: str, data: Chunk) -> bytes:

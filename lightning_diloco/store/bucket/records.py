@@ -7,15 +7,19 @@ File names are always built from numbers, and never read from a record.
 
 import hashlib
 import json
+import math
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 
+import msgspec
+import torch
 from typing_extensions import override
 
 from lightning_diloco.algorithm.rule import RULES, Ending
 from lightning_diloco.algorithm.schedule import Schedule
+from lightning_diloco.algorithm.settings import TUNABLE, Settings
 from lightning_diloco.migrations import upgrade_settings
-from lightning_diloco.storage.records import DamagedError, Record
+from lightning_diloco.storage.records import Count, DamagedError, Period, Record, parse_json
 
 VERSION = 3
 RUN = "run.json"
@@ -27,6 +31,11 @@ DAMAGED = "damaged"
 EMPTY = "empty"
 
 R = TypeVar("R", bound=Record)
+# A set of parameters. See `RunModel`.
+Mask = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]*$")]
+DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+_MOST_REPLICAS = 100_000
+_MOST_VALUES = 2**40
 
 
 class MissingError(DamagedError):
@@ -53,8 +62,9 @@ def post_name(index: int, replica: int, incarnation: int, kind: str) -> str:
     return f"{job_folder(index, replica, incarnation)}.{kind}"
 
 
-def manifest_name(index: int) -> str:
-    return f"{sync_folder(index)}/manifest.json"
+def manifest_name(index: int, attempt: int = 0) -> str:
+    """Return a manifest's name. If an empty file has taken the name of one attempt, the next attempt's counts."""
+    return f"{sync_folder(index)}/manifest{f'-{attempt:d}' if attempt else ''}.json"
 
 
 def merged_name(index: int, number: int, attempt: int) -> str:
@@ -70,10 +80,9 @@ def floor_name(index: int) -> str:
 
 
 def version_of(run: bytes) -> int:
-    try:
-        version = json.loads(run)["version"]
-    except (ValueError, KeyError, TypeError):
-        raise DamagedError(f"{RUN} is damaged") from None
+    version = parse_json(run, RUN).get("version")
+    if not isinstance(version, int):
+        raise DamagedError(f"{RUN} is damaged")
     if version not in range(1, VERSION + 1):
         raise ValueError(f"This run has format version {version}, not {VERSION}. Upgrade lightning-diloco.")
     return version
@@ -106,18 +115,18 @@ class BucketRecord(Record):
 class Marker(BucketRecord):
     """Announces that a job's upload for a sync is complete, or says why the job has no upload."""
 
-    replica: int
-    incarnation: int
-    step: int
+    replica: Count
+    incarnation: Count
+    step: Count
     # The digest of the fragment's state that the job started from.
     base: str = ""
     # Whether the job reached that state by skipping damaged files.
     is_fallback: bool = False
     exclusion: str = ""
     # The mask of the parameters in the upload, and whether the upload also has buffers.
-    moved: str = "0"
+    moved: Mask = "0"
     has_buffers: bool = False
-    samples: Any = 0
+    samples: Count = 0
     # The number of samples in one step of one data rank.
     batch: float = 0.0
     # Seconds per step, or 0 if not known yet.
@@ -125,7 +134,7 @@ class Marker(BucketRecord):
     # Why the job asks the run to end, if it does.
     stop: str = ""
     loss_sum: float = 0.0
-    loss_count: int = 0
+    loss_count: Count = 0
     # A checksum of the job's first batch, or 0 if the job's data is known to differ from the other jobs'.
     first_batch: int = 0
     # The fields of a `Movement`, if the job measures it.
@@ -139,11 +148,22 @@ class RunPlan(BucketRecord):
     """The settings on which all live sites must agree. A manifest can replace the plan."""
 
     settings: dict[str, Any]
-    fragment_of: dict[str, int]
-    slice_mb: float
+    fragment_of: dict[str, Count]
+    slice_mb: Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 
     def __post_init__(self) -> None:
-        self.settings = upgrade_settings(self.settings)
+        self.settings = settings = upgrade_settings(self.settings)
+        names = {*TUNABLE, "merge", "outlier_factor"}
+        if "outer_optimizer" not in settings:
+            names |= {"outer_lr", "outer_momentum", "momentum_warmup_steps"}
+        if any(settings.get(name) is None for name in names - {"compression", "outlier_factor"}):
+            raise ValueError("a setting is missing")
+        options: dict[str, Any] = {name: settings.get(name) for name in names}
+        Settings(**options)
+        if not 0 < settings["replicas"] <= _MOST_REPLICAS or not isinstance(settings.get("max_steps", 0), int):
+            raise ValueError(f"a run has 1 to {_MOST_REPLICAS} sites, and a whole number of steps")
+        if any(fragment >= settings["fragments"] for fragment in self.fragment_of.values()):
+            raise ValueError("a parameter is in no fragment")
 
     @property
     def schedule(self) -> Schedule:
@@ -155,12 +175,12 @@ class RunPlan(BucketRecord):
 class SyncManifest(BucketRecord):
     """One decision of the run. A sync sets `fragment`, a change of settings `plan`, and an end `ended_by`."""
 
-    index: int
-    step: int
+    index: Annotated[int, msgspec.Meta(ge=-1, le=2**53)]
+    step: Count
     # The schedule's number for the sync that follows.
-    next_sync: int
-    author: int = 0
-    fragment: int | None = None
+    next_sync: Count
+    author: Count = 0
+    fragment: Count | None = None
     # The digest of the state to which the manifest applies: of one fragment for a sync, and of all for an end.
     # It may be empty.
     base: str = ""
@@ -170,10 +190,10 @@ class SyncManifest(BucketRecord):
     # These cover the whole run so far: the samples accepted from each replica, the mask of the parameters that have
     # a `G`, and the history of the outlier guard.
     totals: list[int | float] = field(default_factory=list)
-    tracked: str = "0"
+    tracked: Mask = "0"
     accepted: list[Any] = field(default_factory=list)
     plan: RunPlan | None = None
-    ended_by: int | None = None
+    ended_by: Count | None = None
     reason: str = ""
     # The guard's history of each replica. Like `accepted`, it covers the whole run so far.
     by_replica: list[Any] = field(default_factory=list)
@@ -225,17 +245,17 @@ class RunPosition(NamedTuple):
 class Snapshot(BucketRecord):
     """Describes a folder of slices that hold the whole outer state after `manifest`."""
 
-    replica: int
-    incarnation: int
-    serial: int
+    replica: Count
+    incarnation: Count
+    serial: Count
     manifest: SyncManifest
     plan: RunPlan
     # One digest for each fragment.
     digests: list[str]
     # The keys of the outer optimizer's tensors, the number of slice files, and their total size in bytes.
     keys: list[str]
-    slices: int
-    size: int
+    slices: Count
+    size: Count
 
     @property
     def head(self) -> RunPosition:
@@ -260,6 +280,17 @@ class Profile(BucketRecord):
 
 
 @dataclass
+class _Model:
+    """The types in a model's description."""
+
+    tensors: dict[str, tuple[list[Count], str]]
+    buffers: list[str]
+    frozen: list[str]
+    keys: dict[str, str]
+    extra_state: list[str] = field(default_factory=list)
+
+
+@dataclass
 class RunRecord(BucketRecord):
     """The facts that never change in a run, and the snapshot that the run began with."""
 
@@ -277,6 +308,11 @@ class RunRecord(BucketRecord):
     # The version under which the run began.
     format_version: int = VERSION
 
+    def __post_init__(self) -> None:
+        model = msgspec.convert(self.model, _Model)
+        if any(dtype not in DTYPES or math.prod(shape) > _MOST_VALUES for shape, dtype in model.tensors.values()):
+            raise ValueError(f"a tensor has no known dtype, or over {_MOST_VALUES} values")
+
     @classmethod
     @override
     def _unseal(cls, document: dict[str, Any], url: str) -> dict[str, Any]:
@@ -287,11 +323,11 @@ class RunRecord(BucketRecord):
 class FrozenSet(BucketRecord):
     """Describes a folder of slices that hold the values of some frozen parameters."""
 
-    replica: int
-    incarnation: int
-    serial: int
-    parameters: str
-    slices: int
+    replica: Count
+    incarnation: Count
+    serial: Count
+    parameters: Mask
+    slices: Count
 
     @property
     def folder(self) -> str:
@@ -302,19 +338,19 @@ class FrozenSet(BucketRecord):
 class StateRequest(BucketRecord):
     """Asks a live site to store the frozen parameters in the mask, or a snapshot if the mask is empty."""
 
-    parameters: str = ""
+    parameters: Mask = ""
 
 
 @dataclass
 class Heartbeat(BucketRecord):
     # Tells apart two jobs that claim one incarnation.
     token: str
-    period: float
-    count: int = 0
+    period: Period
+    count: Count = 0
     # A checksum of the settings that the job was started with.
     settings: str = ""
     # The snapshot that this job is loading, which clean-up must keep.
-    loading: int | None = None
+    loading: Count | None = None
     has_state: bool = False
     left: bool = False
     # The figures that `inspect` shows.

@@ -12,7 +12,7 @@ import torch
 from lightning_diloco.algorithm.rule import RULES, Rule
 from lightning_diloco.comm.buckets import MB
 from lightning_diloco.comm.parts import Span
-from lightning_diloco.store.bucket.records import RunPlan
+from lightning_diloco.store.bucket.records import DTYPES, RunPlan
 
 # A slice's size is a multiple of this, which every codec's block size divides.
 _MULTIPLE = 256
@@ -24,7 +24,6 @@ _MAX_COUNT = 900
 _SMALL_SLICE_VALUES = 2**18
 # The count is rounded up to a multiple of the mergers only if each merger gets at least this many values.
 _MIN_VALUES_PER_MERGER = 2**14
-_DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 
 
 class Slice(NamedTuple):
@@ -53,7 +52,7 @@ class RunModel:
         self.description = description
         tensors = description["tensors"]
         self.names = sorted(tensors.keys() - set(description["buffers"]))
-        self.dtypes = {name: _DTYPES[dtype] for name, (_, dtype) in tensors.items()}
+        self.dtypes = {name: DTYPES[dtype] for name, (_, dtype) in tensors.items()}
         # A complex value counts as two real ones.
         self.shapes = {name: (*tensors[name][0], *[2] * self.dtypes[name].is_complex) or (1,) for name in self.names}
         self._cut = lru_cache(maxsize=256)(self._cut_uncached)
@@ -98,7 +97,7 @@ class RunModel:
         slices = list[Slice]()
         for (dtype, are_matrices), group in groupby(names, key=kind):
             for spans in self._fill_whole(group, size, RULES[merge]) if are_matrices else self._fill(group, size):
-                slices.append(Slice(len(slices) + 1, _DTYPES[dtype], tuple(spans)))
+                slices.append(Slice(len(slices) + 1, DTYPES[dtype], tuple(spans)))
         return slices
 
     def _fill(self, names: Iterable[str], size: int) -> list[list[Span]]:

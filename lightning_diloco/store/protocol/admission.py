@@ -76,7 +76,7 @@ class Admission:
         while self.check_can_join(head := self._files.newest_head(run)):
             self._site.lease.check()
             change = self._change(head)
-            if self._files.create(records.manifest_name(change.index), change.dump()):
+            if self._files.create_manifest(change):
                 verb = "extends" if head.manifest.final else "continues"
                 report = changes(head.plan.settings, self._plan.settings)
                 log.warning(f"DiLoCo: replica {change.author} {verb} the run from step {change.step}: {report}.")

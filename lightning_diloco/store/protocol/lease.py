@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 from typing_extensions import override
@@ -74,11 +75,14 @@ class SiteLease(Lease):
         older, seen = newest_heartbeat(self._files, self._replica)
         if seen is not None and not seen.left and self._is_alive(older, seen):
             raise self._taken_error()
-        name = heartbeat_name(self._replica, older + 1)
+        taken = self._files.names(f"replicas/{self._replica:d}", r"(\d+)\.json", with_empty=True)
+        empty = {int(match[1]) for match in taken} - set(incarnations(self._files, self._replica))
+        own = next(number for number in count(older + 1) if number not in empty)
+        name = heartbeat_name(self._replica, own)
         if not self._files.create(name, self._beat.dump()):
             raise self._taken_error()
         *earlier, newest = incarnations(self._files, self._replica) or [0]
-        if newest != older + 1:
+        if newest != own:
             raise self._taken_error()
         self.incarnation = newest
         self._start_heartbeat()

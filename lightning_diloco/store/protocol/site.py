@@ -110,7 +110,7 @@ class Site:
         if markers:
             if (proposal := self._propose(last, markers, verified)) is None:
                 return None
-            manifest = proposal if self.files.create(records.manifest_name(index), proposal.dump()) else None
+            manifest = proposal if self.files.create_manifest(proposal) else None
         if manifest is None:
             manifest = self.files.manifest(index)
         else:
@@ -132,7 +132,7 @@ class Site:
         asked = [(marker.replica, marker.stop) for marker in last.attending if marker.stop]
         ended_by, reason = asked[0] if asked else (self.replica, reason)
         final = last.following(self.replica, step=max(step, last.step), base=base, ended_by=ended_by, reason=reason)
-        self.files.create(records.manifest_name(final.index), final.dump())
+        self.files.create_manifest(final)
 
     @property
     def is_attending(self) -> bool:

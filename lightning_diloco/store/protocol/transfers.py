@@ -96,7 +96,7 @@ class SliceTransfers:
     def await_manifest(self, index: int) -> SyncManifest:
         waits = poll_intervals(longest=min(self._grace / 8, 1))
         for polls in count(1):
-            if manifest := self._files.record(SyncManifest, records.manifest_name(index)):
+            if manifest := self._files.stored_manifest(index):
                 break
             if polls % 8 == 0:
                 self._files.require_kept(index)

@@ -11,7 +11,7 @@ from typing_extensions import override
 
 from lightning_diloco.patches import Patch, overriding, replaced
 from lightning_diloco.trainer.compat.fetcher import LazyFetcher
-from lightning_diloco.trainer.compat.trainer_state import validates_by_clock
+from lightning_diloco.trainer.compat.trainer_state import train_loaders, validates_by_clock
 from lightning_diloco.trainer.fit import Fit
 from lightning_diloco.trainer.namespaces import in_both_namespaces
 
@@ -49,7 +49,14 @@ class FitLoop(_FitLoop):
         self.fit.after_loops()
 
     @override
+    def setup_data(self) -> None:
+        if self._combined_loader is None or (self._should_reload_train_dl and not self.fit.reloads.is_paused):
+            self.fit.reloads.build("train", super().setup_data)
+            self.fit.data.follow_samplers(train_loaders(self.trainer))
+
+    @override
     def on_advance_start(self) -> None:
+        self.fit.reloads.is_paused = False
         with self.fit.epoch_start():
             super().on_advance_start()
 
@@ -134,6 +141,11 @@ class EpochLoop(_TrainingEpochLoop):
 
 class ValidationLoop(_EvaluationLoop):
     fit: Fit
+
+    @override
+    def setup_data(self) -> None:
+        if self._combined_loader is None or self._should_reload_val_dl:
+            self.fit.reloads.build("validation", super().setup_data)
 
     @override
     def run(self) -> Any:

@@ -2,10 +2,14 @@
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+
+from lightning_diloco.patches import replaced
 
 
 def fresh_metrics(trainer: Trainer) -> dict[str, torch.Tensor]:
@@ -148,6 +152,26 @@ def skip_steps(trainer: Trainer, count: int) -> None:
                     module.lr_scheduler_step(config.scheduler, None)
 
 
-def set_up_data_again(trainer: Trainer) -> None:
-    trainer.fit_loop._combined_loader = None
-    trainer.fit_loop.setup_data()
+def set_up_data_again(trainer: Trainer, loop: str = "train") -> None:
+    """Build the loaders of the "train" or the "validation" loop anew."""
+    if loop == "train":
+        trainer.fit_loop._combined_loader = None
+        trainer.fit_loop.setup_data()
+        return
+    validation = trainer.fit_loop.epoch_loop.val_loop
+    validation._combined_loader = None
+    with replaced(trainer.state, "stage", trainer.state.stage):
+        trainer.validating = True
+        validation.setup_data()
+
+
+@contextmanager
+def counters_at(trainer: Trainer, epoch: int, step: int) -> Iterator[None]:
+    """Let `current_epoch` and `global_step` have these values inside the context."""
+    loop = trainer.fit_loop.epoch_loop
+    with (
+        replaced(trainer.fit_loop.epoch_progress.current, "completed", epoch),
+        replaced(loop.automatic_optimization.optim_progress.optimizer.step.total, "completed", step),
+        replaced(loop.manual_optimization.optim_step_progress.total, "completed", step),
+    ):
+        yield

@@ -14,8 +14,10 @@ from lightning.pytorch.utilities.data import has_iterable_dataset, sized_len
 from torch.utils.data import DataLoader
 
 from lightning_diloco.checkpoint import random_state
+from lightning_diloco.comm.checksums import checksum
 from lightning_diloco.patches import Patch
-from lightning_diloco.trainer.compat.fetcher import SAMPLER_LINKS, drawing_order_once
+from lightning_diloco.trainer.compat.fetcher import drawing_order_once
+from lightning_diloco.trainer.resume.samplers import SamplerState, State, samplers_in
 
 _END = object()
 
@@ -33,24 +35,23 @@ def warn_of_repeats(what: str) -> None:
 
 def _generators(source: object) -> list[torch.Generator]:
     """Return the generators that decide the order of a loader or sampler, including those of the samplers inside."""
-    inner = [getattr(source, link, None) for link in SAMPLER_LINKS]
-    if isinstance(source, torch.utils.data.Sampler):
-        inner += [getattr(getattr(source, "dataset", None), link, None) for link in SAMPLER_LINKS]
-    generator = getattr(source, "generator", None)
-    generators = [generator] if isinstance(generator, torch.Generator) else []
-    for sampler in inner:
-        if sampler is not None:
-            generators += _generators(sampler)
-    return generators
+    generators = (getattr(owner, "generator", None) for owner in (source, *samplers_in(source)))
+    return [generator for generator in generators if isinstance(generator, torch.Generator)]
 
 
 def _first_index(drawn: Any) -> int | None:
-    """Return the first dataset index in an item from a sampler or a batch sampler, or None if it has none."""
+    """Return the first dataset index in an item from a sampler or a batch sampler, or None if it has none.
+
+    A key of another type, such as a name, counts as the checksum of its text.
+    """
     if isinstance(drawn, torch.Tensor | np.ndarray):
         drawn = drawn.tolist()
     while isinstance(drawn, list | tuple) and drawn:
         drawn = drawn[0]
-    return int(drawn) if isinstance(drawn, Integral | torch.Tensor) else None
+    if isinstance(drawn, Integral | torch.Tensor):
+        return int(drawn)
+    # An address differs in every process.
+    return None if " at 0x" in repr(drawn) else checksum(drawn)
 
 
 def _sampler_patch(loader: Any) -> Patch | None:
@@ -95,8 +96,10 @@ class TrackedLoader:
     `saved` is an earlier `state()` to continue from. Only its "yielded" entry is required.
     """
 
-    def __init__(self, loader: Any, device: torch.device, saved: dict[str, Any] | None) -> None:
+    def __init__(self, loader: Any, device: torch.device, saved: dict[str, Any] | None, samplers: SamplerState) -> None:
         self.loader = loader
+        self._samplers = samplers
+        self._samplers_at_start: State = {}
         self._device = device
         self._saved = saved
         self._generators = _generators(loader)
@@ -136,9 +139,13 @@ class TrackedLoader:
         if self._before_read_ahead is not None:
             self._before_read_ahead["complete"] = True
 
-    def state(self) -> dict[str, Any]:
-        """Return the position after the last batch that was trained on."""
-        return self._saved or self._before_read_ahead or self._snapshot()
+    def state(self, may_end_pass: bool) -> dict[str, Any]:
+        """Return the position after the last batch that was trained on.
+
+        With `may_end_pass`, include what a resume needs if it begins with the next pass.
+        """
+        samplers = {"samplers": self._samplers.changes()} if may_end_pass else {}
+        return self._saved or (self._before_read_ahead or self._snapshot()) | samplers
 
     def _snapshot(self) -> dict[str, Any]:
         return {
@@ -146,6 +153,7 @@ class TrackedLoader:
             "complete": self._yielded == sized_len(self.loader),
             "opening": self._random_at_start,
             "first_index": self._first_index,
+            "samplers_at_start": self._samplers_at_start,
             "random": random_state.capture(self._device, self._generators),
             "read_ahead": self.reads_ahead,
             "loader": deepcopy(self.loader.state_dict()) if is_stateful(self.loader) else None,
@@ -160,6 +168,7 @@ class TrackedLoader:
 
     def _start_pass(self) -> Any:
         self._yielded = 0
+        self._samplers_at_start = self._samplers.changes()
         self._random_at_start = random_state.capture(self._device, self._generators)
         with ExitStack() as undo:
             self._open(undo)
@@ -176,6 +185,7 @@ class TrackedLoader:
         """Reopen the saved pass with the random state that it started with, skip ahead, and return the next batch."""
         self._yielded = saved["yielded"]
         self._random_at_start = saved.get("opening")
+        self._samplers_at_start = saved.get("samplers_at_start", {})
         with ExitStack() as undo:
             with random_state.isolated(self._device):
                 if self._random_at_start is not None:
@@ -192,6 +202,7 @@ class TrackedLoader:
         if is_stateful(self.loader) and saved.get("loader") is not None:
             self.loader.load_state_dict(saved["loader"])
         elif patch := _sampler_patch(self.loader):
+            self._samplers.restore(self._samplers_at_start)
             sampler = getattr(self.loader, patch.attribute)
             indices = iter(sampler)
             self._first_index = saved.get("first_index")
@@ -248,11 +259,28 @@ class DataPosition:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._tracked: list[TrackedLoader] = []
+        self._samplers: list[SamplerState] = []
         # The saved state of each loader, until `track` hands it to that loader's `TrackedLoader`.
         self._saved: list[dict[str, Any]] = []
 
-    def continue_from(self, saved: list[dict[str, Any]]) -> None:
+    def follow_samplers(self, loaders: list[Any]) -> None:
+        """Note the state of new loaders' samplers. A reload may return a sampler that has been used before."""
+        earlier = self._samplers
+        self._samplers = [SamplerState(loader) for loader in loaders]
+        self._samplers = [
+            next((old for old in earlier if old.identities == new.identities), new) for new in self._samplers
+        ]
+
+    def continue_from(self, saved: list[dict[str, Any]], is_within_pass: bool) -> None:
         self._saved = saved
+        if not is_within_pass:
+            # The next epoch's hooks may change the samplers again, so this can't wait for the first batch.
+            for samplers, state in zip(self._samplers, saved, strict=False):
+                samplers.restore(state.get("samplers", {}))
+
+    def drop_position(self) -> None:
+        """Forget the saved position, because the next epoch gets new loaders."""
+        self._saved = []
 
     def track(self, loaders: list[Any], continues: bool, reads_ahead: bool) -> list[Any]:
         if [id(loader) for loader in loaders] != [id(tracked.loader) for tracked in self._tracked]:
@@ -262,12 +290,13 @@ class DataPosition:
                     "now. Pass the same loaders, or start a new run from `load_global_weights`."
                 )
             self._tracked = [
-                TrackedLoader(loader, self.device, saved) for loader, saved in zip_longest(loaders, self._saved)
+                TrackedLoader(loader, self.device, saved, samplers)
+                for loader, saved, samplers in zip_longest(loaders, self._saved, self._samplers)
             ]
             self._saved = []
         for tracked in self._tracked:
             tracked.expect(continues, reads_ahead)
         return self._tracked
 
-    def state(self) -> list[dict[str, Any]]:
-        return self._saved or [tracked.state() for tracked in self._tracked]
+    def state(self, may_end_pass: bool = True) -> list[dict[str, Any]]:
+        return self._saved or [tracked.state(may_end_pass) for tracked in self._tracked]

@@ -31,7 +31,7 @@ class StepStart:
         self.progress: dict[str, Any] = {
             "batches": trainer_state.batches_processed(trainer),
             "random": random_state.capture(replica.device),
-            "data": data.state(),
+            "data": data.state(may_end_pass=trainer_state.batches_this_epoch(trainer) == 0),
             "samples": list(counters.samples),
             "gradients": {name: value.clone() for name, value in gradients.items()},
         }

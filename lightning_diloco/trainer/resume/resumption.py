@@ -11,6 +11,7 @@ from lightning_diloco.names import NameMatcher
 from lightning_diloco.replica.replica import Replica
 from lightning_diloco.trainer.compat import trainer_state
 from lightning_diloco.trainer.resume.data import DataPosition, is_stateful, warn_of_repeats
+from lightning_diloco.trainer.resume.reloads import Reloads
 from lightning_diloco.trainer.stock_callbacks import callbacks_of_type
 from lightning_diloco.weights.buffers import Buffers
 
@@ -39,6 +40,10 @@ class Resumption:
             trainer_state.set_batches(self._trainer, *progress["batches"])
         return progress.get("phase", "done") if self._continues_epoch else None
 
+    def restore_loaders(self, reloads: Reloads) -> None:
+        progress = self.source.progress
+        reloads.restore(progress.get("reloads", {}), with_random_state="random" in progress)
+
     def unfinished_hook(self) -> tuple[str, list[str]] | None:
         """Return the epoch hook that Lightning is about to repeat, if any, and the owners that have not run it yet."""
         is_starting = self._hook == "on_train_epoch_start" and not self._continues_epoch
@@ -53,7 +58,7 @@ class Resumption:
             # Lightning skips `on_train_epoch_start` in an epoch that is under way, but these two callbacks need it.
             for callback in callbacks_of_type(trainer, ProgressBar, GradientAccumulationScheduler):
                 callback.on_train_epoch_start(trainer, trainer.lightning_module)
-        data.continue_from(self._data_position())
+        self._restore_data(data)
         source.warn_of_not_restored(self._replica.groups.world)
         stored = NameMatcher(dict(self._replica.model.named_buffers())).rename_keys(source.progress.get("buffers", {}))
         buffers.write_local(stored)
@@ -61,7 +66,7 @@ class Resumption:
         if "random" in source.progress:
             random_state.restore(source.progress["random"], self._replica.device)
 
-    def _data_position(self) -> list[dict[str, Any]]:
+    def _restore_data(self, data: DataPosition) -> None:
         trainer = self._trainer
         progress = self.source.progress
         has_begun = self._continues_epoch and trainer_state.batches_this_epoch(trainer) > 0
@@ -69,9 +74,15 @@ class Resumption:
         position = progress["data"] if "data" in progress else self._estimate_position(within_epoch)
         if within_epoch and not position:
             warn_of_repeats("a loader that `training_step` reads through `dataloader_iter`")
-        period = trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
-        gets_new_loaders = period and not within_epoch and (trainer.current_epoch + has_begun) % period == 0
-        return [] if gets_new_loaders else position
+        data.continue_from(position, within_epoch)
+        if not within_epoch and self._reloads_in(trainer.current_epoch + has_begun):
+            data.drop_position()
+
+    def _reloads_in(self, epoch: int) -> bool:
+        period = self._trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
+        if built := self.source.progress.get("reloads", {}).get("train"):
+            return 0 < period <= epoch - built["epoch"]
+        return period > 0 and epoch % period == 0
 
     def _estimate_position(self, within_epoch: bool) -> list[dict[str, Any]]:
         """Estimate the data position from the batch counters, for a checkpoint that has no position for this rank."""
