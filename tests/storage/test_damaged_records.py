@@ -87,7 +87,7 @@ def test_the_readers_survive_fuzzing(tmp_path, capsys, sample):
 @pytest.mark.parametrize(("data", "limit"), [(GARBAGE[4], "32 deep"), (GARBAGE[5], "32 deep"), (None, "64 MB")])
 def test_a_record_past_a_limit_is_refused_by_name(tmp_path, data, limit):
     with open(tmp_path / "run.json", "wb") as file:
-        file.write(data) if data else file.truncate(1000 * MOST_BYTES)
+        file.write(data) if data else file.truncate(2 * MOST_BYTES)
     with pytest.raises(DamagedError, match=f"run.json is damaged: .* {limit}"):
         describe_run(tmp_path)
     assert len(Folder(tmp_path).read_record("run.json")) <= MOST_BYTES + 1
