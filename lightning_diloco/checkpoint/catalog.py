@@ -75,7 +75,7 @@ class SaveManifest(Record):
             check_version(version, url, VERSION)
         if _json_checksum(document) != expected:
             raise DamagedError(f"{url} does not match its checksum")
-        if not document["files"] or "world_size" not in document["topology"]:
+        if not document["files"] or Topology.__dataclass_fields__.keys() != set(document["topology"]):
             raise DamagedError(f"{url} is damaged")
         return document
 
@@ -105,7 +105,9 @@ class Catalog:
                 with zipfile.ZipFile(file) as archive:
                     entry = next(item for item in archive.infolist() if item.filename.endswith("/data.pkl"))
                     # torch compresses nothing, and a compressed entry could grow to any size.
-                    pickled = archive.read(entry) if entry.file_size <= 100 * entry.compress_size else b""
+                    if entry.file_size > 100 * entry.compress_size:
+                        return UNREADABLE
+                    pickled = archive.read(entry)
             except Exception:  # damage makes zipfile raise errors of nearly any class
                 return UNREADABLE
             sides = re.findall(f"{re.escape(SIDES)}/({SIDE.pattern})".encode(), pickled)

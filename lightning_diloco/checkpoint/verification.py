@@ -1,9 +1,10 @@
 """Verifies the candidates for a resume, and chooses the one that loses least."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
 from lightning_diloco.checkpoint.catalog import FABRIC_KEY, MAIN, Catalog
 from lightning_diloco.checkpoint.search import Candidate
@@ -11,6 +12,8 @@ from lightning_diloco.checkpoint.storage_waits import gather_from_storage, on_fi
 from lightning_diloco.checkpoint.stored_weights import lacks_side_folder, read_tensors
 from lightning_diloco.comm.context import Context
 from lightning_diloco.storage.records import DamagedError
+
+T = TypeVar("T")
 
 
 def first_usable(candidates: Sequence[Candidate], world: Context, will_train: bool) -> Candidate:
@@ -33,13 +36,13 @@ def first_usable(candidates: Sequence[Candidate], world: Context, will_train: bo
         purpose = f"verify {candidate.url}"
         alone = replace(candidate, manifest=None)
         try:
-            if not will_train and on_first_rank(world, partial(_is_enough, candidate, will_train), purpose):
+            if not will_train and _ask_first_rank(world, partial(_is_enough, candidate, will_train), purpose):
                 return chosen(alone)
-            has_side, is_unchanged = on_first_rank(world, partial(_look_at, candidate), purpose)
+            has_side, is_unchanged = _ask_first_rank(world, partial(_look_at, candidate), purpose)
             damage = _damage_in_side(candidate, world, purpose) if has_side else None
             if has_side and is_unchanged and not damage:
                 return chosen(candidate)
-            is_enough = on_first_rank(world, partial(_is_enough, candidate, will_train), purpose)
+            is_enough = _ask_first_rank(world, partial(_is_enough, candidate, will_train), purpose)
         except DamagedError as error:
             problems.append(str(error))
             continue
@@ -60,6 +63,20 @@ def first_usable(candidates: Sequence[Candidate], world: Context, will_train: bo
     if files:
         return chosen(files[0])
     raise DamagedError(f"{' '.join(problems)} Restore what is missing or damaged, or name an earlier checkpoint.")
+
+
+def _ask_first_rank(world: Context, action: Callable[[], T], purpose: str) -> T:
+    """Like `on_first_rank`, but a DamagedError keeps its class on every rank."""
+
+    def answer() -> T | DamagedError:
+        try:
+            return action()
+        except DamagedError as error:
+            return error
+
+    if isinstance(result := on_first_rank(world, answer, purpose), DamagedError):
+        raise result
+    return result
 
 
 def is_as_saved(candidate: Candidate) -> bool:

@@ -154,6 +154,8 @@ class Loop:
         self._start(planned_syncs)
         self._apply_until(math.inf)
         self._end(is_pause)
+        if self.schedule.overlap_steps:  # no sync will bring together what the replicas changed during the last one
+            self.weights.buffers.adopt({})
 
     @property
     def owes_ending(self) -> bool:

@@ -47,6 +47,7 @@ def export(loop: Loop, once: bool) -> tuple[dict[str, Any], list[StateSlice]]:
     weights = loop.weights
     in_flight = loop.settle()
     pending = {planned.fragment for planned, _ in in_flight}
+    weights.take_in_copies()
     weights.buffers.notice_changes()
     local_shares, local_buffers = loop.swap.parked_local or ({}, weights.buffers.read_local())
     writes = weights.writes.state_dict()

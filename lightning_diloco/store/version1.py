@@ -11,8 +11,9 @@ from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, TypedDict
 
+import msgspec
 import torch
 from torch import Tensor
 
@@ -21,7 +22,7 @@ from lightning_diloco.algorithm.codecs import CODECS
 from lightning_diloco.algorithm.custom_optimizer import TorchOuterOptimizer
 from lightning_diloco.algorithm.settings import rule_of
 from lightning_diloco.comm.tensors import as_bytes, local_reals
-from lightning_diloco.storage.records import DamagedError
+from lightning_diloco.storage.records import Count, DamagedError
 from lightning_diloco.store.bucket import records
 from lightning_diloco.store.bucket.files import RunFiles
 from lightning_diloco.store.bucket.records import (
@@ -54,6 +55,39 @@ _PLACEHOLDER = b'{"version": 2}'
 Content = dict[str, Any]
 
 
+class _Marker(TypedDict):
+    replica: Count
+    incarnation: Count
+    step: Count
+    checksum: str
+    excuse: str
+    samples: Count
+
+
+class _Manifest(TypedDict):
+    index: Annotated[int, msgspec.Meta(ge=-1, le=2**53)]
+    step: Count
+    base: str
+    members: list[_Marker]
+    left_out: list[_Marker]
+    totals: list[Count]
+    ended_by: Count | None
+
+
+class _Snapshot(TypedDict):
+    replica: Count
+    incarnation: Count
+    manifest: _Manifest
+    checksum: Annotated[str, msgspec.Meta(pattern="^[0-9]{1,18}:")]
+
+
+class _Run(TypedDict):
+    settings: dict[str, Any]
+    model: dict[str, Any]
+    origin: _Snapshot
+    frozen_checksum: str
+
+
 @dataclass
 class _Version1Record(BucketRecord):
     """A record of version 1. It has a checksum like a current record, but its fields stay a plain dict."""
@@ -65,7 +99,14 @@ class _Version1Record(BucketRecord):
 
     @classmethod
     def _unseal(cls, document: dict[str, Any], url: str) -> dict[str, Any]:
-        return {"content": super()._unseal(document, url)}
+        content = super()._unseal(document, url)
+        kinds = {records.RUN: _Run, "snapshots": _Snapshot, "syncs": _Manifest, "replicas": Heartbeat}
+        msgspec.convert(content, kinds[url.partition("/")[0]])
+        if url == records.RUN:
+            records.check_model(content["model"])
+            plan = {"settings": content["settings"], "fragment_of": content["model"]["fragment_of"], "slice_mb": 8}
+            msgspec.convert(plan, RunPlan)
+        return {"content": content}
 
 
 @dataclass

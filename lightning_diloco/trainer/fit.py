@@ -129,15 +129,18 @@ class Fit:
     def after_loops(self) -> None:
         """End a resumed run that had nothing left to train. Only in that case is `_resumption` still set."""
         if self._resumption and self._resumption.source.manifest:
-            self._end_without_training()
+            self._end_without_training(self._resumption.source)
             if is_out_of_steps(self._trainer):
                 trainer_state.count_epoch_cut_short(self._trainer)
 
-    def _end_without_training(self) -> None:
+    def _end_without_training(self, source: CheckpointSource) -> None:
         """Build and end the loop without training, so that `trainer.save_checkpoint` still has the outer state."""
         loop = self._build_loop()
         if min(loop.synced_at) == loop.steps and not loop.owes_ending:
             loop.abandon_round()
+            # A hook may have written to the weights after the last sync, as weight averaging does.
+            if source.progress.get("has_ended"):
+                source.load_weights(self._replica, strict=False)
             return
         # The checkpoint was saved before the run's last sync or during the wait for it, so make that sync now.
         self._join()
@@ -413,6 +416,7 @@ class Fit:
                 self._scores.watch_schedulers()
                 self._scores.start_validation(self.loop.settings.sync_every)
                 self._validated_at = self.loop.steps
+                self._progress.note_extra_state()
                 with self._hook_weights.global_weights("validation"):
                     yield
                 self._lockstep.agree_on_stopping("the step after validation")
@@ -501,5 +505,5 @@ class Fit:
         progress = self._progress.record(self.loop.counters, self.phase is Phase.AFTER_BATCH, self._training_rng)
         written = self._hook_weights.written_so_far()
         rewrites = self._hook_weights.rewrites
-        progress["reloads"] = self.reloads.built
+        progress |= {"reloads": self.reloads.built, "has_ended": self.loop.finished}
         return progress | {"scores": self._scores.state(), "written": written, "rewrites": rewrites + bool(written)}

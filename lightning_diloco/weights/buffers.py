@@ -173,8 +173,7 @@ class Buffers:
         return _on_host(self._private_tensors()) | self._read_extra_state()
 
     def _read_extra_state(self) -> NamedTensors:
-        encoded = {key: extra_state.encode(module) for key, module in self._with_extra_state.items()}
-        return {key: value for key, value in encoded.items() if value is not None}
+        return extra_state.encode_all(self._with_extra_state)
 
     def write_local(self, values: Mapping[str, Tensor]) -> None:
         self._note_changed(values.keys())

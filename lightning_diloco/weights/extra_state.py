@@ -23,7 +23,11 @@ def modules_with_extra_state(model: nn.Module) -> dict[str, nn.Module]:
     }
 
 
-def encode(module: nn.Module) -> Tensor | None:
+def encode_all(modules: dict[str, nn.Module]) -> dict[str, Tensor]:
+    return {key: encoded for key, module in modules.items() if (encoded := _encode(module)) is not None}
+
+
+def _encode(module: nn.Module) -> Tensor | None:
     """Return a module's extra state as bytes, or None if loading those could run code."""
     try:
         data = pickles.dumps(module.get_extra_state())

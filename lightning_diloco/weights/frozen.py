@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_diloco.comm.checksums import fingerprints
-from lightning_diloco.comm.tensors import local_reals
+from lightning_diloco.comm.tensors import local_reals, parameters_of
 
 
 def _peak(tensor: Tensor) -> float:
@@ -30,6 +30,12 @@ class OptimizedParameters:
             self._count = count
             self._ids = self._ids | {id(tensor) for group in groups for tensor in group}
         return self._ids
+
+    def never_stepped(self) -> set[int]:
+        """Return the parameters without a gradient and without state, once others have either."""
+        pairs = ((optimizer, parameter) for optimizer in self._optimizers for parameter in parameters_of(optimizer))
+        is_stepped = {id(p): p.grad is not None or bool(optimizer.state.get(p)) for optimizer, p in pairs}
+        return {key for key, stepped in is_stepped.items() if not stepped} if any(is_stepped.values()) else set()
 
 
 class FrozenWatch:

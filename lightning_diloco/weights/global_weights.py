@@ -14,7 +14,7 @@ from lightning_diloco.algorithm.memory import Workspace
 from lightning_diloco.algorithm.rule import Rule
 from lightning_diloco.algorithm.settings import Settings
 from lightning_diloco.comm.groups import Groups
-from lightning_diloco.comm.tensors import local_reals, reshard
+from lightning_diloco.comm.tensors import local, local_reals, reshard
 from lightning_diloco.names import listed
 from lightning_diloco.replica.placement import LocalParameter, private_names
 from lightning_diloco.weights.assignment import Block, BlockKey, assign_blocks, blocks_of
@@ -203,9 +203,25 @@ class GlobalWeights:
         for segment in self.segments:
             self.trained |= segment.moved()
 
+    def take_in_copies(self) -> None:
+        """Treat `baseline = deepcopy(policy)` as a write to the old baseline, which no optimizer has ever moved.
+
+        That baseline has a `G` if the optimizer was given all parameters. Its tensors take their places again.
+        """
+        reshard(self.model)
+        if self._optimized is None:
+            return
+        for name, new in list(self.model.named_parameters()):
+            old = self.writes.parameters.get(name, new)
+            is_copy = old is not new and type(old) is type(new) and old.shape == new.shape
+            if is_copy and id(new) not in self._optimized.ids() and id(old) in self._optimized.never_stepped():
+                local(old).copy_(local(new))
+                path, _, attribute = name.rpartition(".")
+                setattr(self.model.get_submodule(path), attribute, old)
+
     def prepare_sync(self, fragment: int) -> list[tuple[str, int]]:
         """Get a fragment ready for its sync. Return the name and unfreeze group of each parameter that takes part."""
-        reshard(self.model)
+        self.take_in_copies()
         frozen: dict[str, Any] = self.buffers.frozen_now()
         for item in self._untracked:
             item.parameter = frozen.get(item.name, item.parameter)

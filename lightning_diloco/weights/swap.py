@@ -35,6 +35,7 @@ class WeightSwap:
         if self.parked_local is not None:
             yield
             return
+        self._weights.take_in_copies()
         with self._weights.writes.ignored(), self._swapped(survives_errors):
             yield
 
@@ -68,7 +69,7 @@ class WeightSwap:
 
     def written(self) -> set[str]:
         """Return the parameters that no longer hold `G` within this rank's shares."""
-        reshard(self._weights.model)
+        self._weights.take_in_copies()
         if self.parked_local is None:
             return set()
         writes = self._weights.writes

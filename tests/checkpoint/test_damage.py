@@ -100,7 +100,7 @@ def replace_bytes(path, pattern, replacement):
 def test_a_damaged_version_digit_or_a_damaged_bystander_stops_nothing(saved_twice, unbroken, tmp_path):
     manifest, ckpt, bystander = (shutil.copytree(saved_twice, tmp_path / name) for name in "abc")
     replace_bytes(saves_in(manifest)[4] / "manifest.json", b'"version": 2', b'"version": 3')
-    replace_bytes(ckpt / "last.ckpt", b"(\0version.{2,5}K)\x02", b"\\1\x03")
+    replace_bytes(ckpt / "last.ckpt", b"(\0diloco.{6,24}K)\x02", b"\\1\x03")
     # This bit of the zip directory says that an entry is encrypted.
     replace_bytes(shutil.copy(bystander / "last.ckpt", bystander / "old.ckpt"), b"(PK\1\2.{4})\x08", b"\\1\x09")
     assert_identical([(unbroken, 2), (unbroken, 2), (unbroken, 4)], *run(resume_each, 2, [manifest, ckpt, bystander]))

@@ -34,7 +34,7 @@ class Observed(Regressor):
             optimizer, stopper = self.trainer.optimizers[0], self.trainer.early_stopping_callback
             self.found = weights_of(self) | {
                 "step": self.global_step,
-                "adam's step": optimizer.state[self.head.bias].get("step", 0),
+                "adam's step": optimizer.state[self.head.bias].get("step", torch.zeros(())).clone(),
                 "adam's mean": optimizer.state[self.head.bias].get("exp_avg", torch.zeros(3)).clone(),
                 "rate": optimizer.param_groups[0]["lr"],
                 "scheduler": self.lr_schedulers().last_epoch,

@@ -37,7 +37,7 @@ def test_save_rotate_and_resume(bucket, unbroken):
     bucket.write(crashed, b"left by a crash")
     assert_identical((unbroken, 4), *run(train, 2, url))
     assert [key for key in bucket.names() if "/.diloco/" not in key] == ["run/epoch=0-step=8.ckpt", "run/last.ckpt"]
-    assert saved_steps(bucket) == [4, 6, 8] and crashed not in bucket.names()
+    assert saved_steps(bucket) == [8] and crashed not in bucket.names()
     assert_identical(unbroken, torch.load(io.BytesIO(bucket.read("run/last.ckpt")), weights_only=True)["state_dict"])
     assert_identical(unbroken, load_global_weights(f"{url}/last.ckpt"))
 
@@ -52,7 +52,7 @@ def test_a_stock_callback_warns_works_and_spares_what_it_resumed_from(bucket, un
     assert any("remote folder" in text and "DiLoCoCheckpoint" in text for text in outcome.warnings)
     assert_identical((unbroken, 2), *run(with_stock_callback, 2, bucket.url, 8))
     assert [key for key in bucket.names() if ".diloco" not in key] == ["epoch=0-step=2.ckpt", "epoch=0-step=8.ckpt"]
-    assert saved_steps(bucket) == [2, 6, 8]
+    assert saved_steps(bucket) == [2, 8]
 
 
 def test_storage_options_replace_the_environment(bucket, unbroken):

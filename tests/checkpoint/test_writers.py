@@ -100,9 +100,9 @@ def train_under_two_names(folder):
 
 def test_a_restart_on_the_same_host_and_a_second_fit_do_not_wait(tmp_path):
     # With such beats, to watch for one would outlast the test.
-    launch(with_beats_of, 1, 10_000, train, tmp_path, callbacks=[At(2, die)])
+    launch(with_beats_of, 1, 60, train, tmp_path, callbacks=[At(2, die)])
     assert list(tmp_path.glob(".writer*"))
-    assert run(with_beats_of, 1, 10_000, train_under_two_names, tmp_path) == [(0, 4)]
+    assert run(with_beats_of, 1, 60, train_under_two_names, tmp_path) == [(0, 4)]
     assert not list(tmp_path.glob(".writer*"))
 
 

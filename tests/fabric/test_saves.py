@@ -35,6 +35,8 @@ def resume_exactly(url, strategy, at=4, **options):
     with warnings_in(found := []):
         unbroken.fabric.save(url, unbroken.state | {"rank": unbroken.fabric.global_rank})
     replicas = unbroken.fabric.all_gather(local)
+    # As under DDP, a replica's buffers are those of its first rank.
+    replicas = {name: each[:: strategy.get("ranks_per_replica", 1)] for name, each in replicas.items()}
     saved = {name: each.mean(0) if each.is_floating_point() else each[0] for name, each in replicas.items()}
     expected = unbroken.train(at + 6).finish()
 

@@ -30,10 +30,7 @@ def assert_ends_as_it_did(weights, name, tolerance=1e-6):
     expected = load_file(HERE / f"{name}-final.safetensors")
     steps = range(LAST_SYNC.get(name, 12) + 1, STEPS + 1)
     if name == "int4":
-        # Its sync in flight drops step 9, and that release dropped step 13 too.
-        steps = steps[1:-1]
-        expected["running"] += pattern((5,), 2 * STEPS - 1)
-        expected["count"] += 1
+        steps = steps[1:-1]  # the syncs in flight drop steps 9 and 13
     expected["running"] += sum(pattern((5,), 2 * step - 1) - pattern((5,), 2 * step) for step in steps) / 2
     torch.testing.assert_close(dict(weights), expected, rtol=0, atol=tolerance)
 

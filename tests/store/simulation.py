@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 
+from lightning_diloco.algorithm.settings import Settings
 from lightning_diloco.storage.clock import Clock
 from lightning_diloco.storage.retries import RETRY_SECONDS
 from lightning_diloco.store.bucket.files import RunFiles
@@ -24,6 +25,7 @@ from lightning_diloco.store.protocol.transfers import MergeTask
 from lightning_diloco.tasks import Cancelled
 
 STEPS_PER_SYNC = 6
+NO_TENSORS = {"tensors": {}, "buffers": [], "frozen": [], "keys": {}}
 
 
 class World:
@@ -34,7 +36,8 @@ class World:
         self.options = partial(
             SiteOptions, min_replicas=min_replicas, grace=grace, rounds_per_snapshot=syncs_per_snapshot
         )
-        self.settings = {"sync_every": STEPS_PER_SYNC, "fragments": 1, "replicas": replicas}
+        schedule = {"sync_every": STEPS_PER_SYNC, "fragments": 1, "overlap_steps": 0}
+        self.settings = schedule | Settings.from_options(merge="mean").rule_options() | {"replicas": replicas}
         self.time, self.files, self.jobs, self.errors = 0.0, {}, [], []
         # By sync: every distinct manifest that some job applied, and when one first did.
         self.applied, self.decided_at = {}, {}
@@ -235,7 +238,7 @@ class Job(Clock):
             follower = Follower(site, OneRank(self), state, site.lease.incarnation)
             if run is None:
                 origin = follower.snapshots.upload(RunPosition(first_manifest(self.replica, plan, 0, "0"), plan))
-                run = admission.begin(RunRecord({}, origin, {}, Profile()))
+                run = admission.begin(RunRecord(NO_TENSORS, origin, {}, Profile()))
             follower.join(run, admission.agree_on_plan(run))
             follower.set_callbacks(answer := partial(self._answer, site, follower), lambda: None)
             while (sync := follower.head.manifest.next_sync) < syncs and not follower.head.manifest.final:

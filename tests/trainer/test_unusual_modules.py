@@ -57,7 +57,7 @@ class Aliased(Regressor):
 
 @pytest.mark.parametrize(
     ("kind", "cause"),
-    [(SwapsItsHead, "head.weight, head.bias were added or replaced"), (Aliased, "head.weight and twin share memory")],
+    [(SwapsItsHead, "head.bias, head.weight were added or replaced"), (Aliased, "head.weight and twin share memory")],
 )
 def test_parameters_that_cannot_be_synced_are_refused(kind, cause):
     assert_all_fail(launch(fit, 2, kind), cause)

@@ -296,7 +296,9 @@ class RunFiles:
 
 
 def _is_stray(name: str, entry: Mapping[str, Any]) -> bool:
-    return entry["type"] != "directory" and not entry["size"] and not name.endswith((".floor", COMING, LEFT))
+    # An empty merged slice takes up its name, so it must be seen, and counts as a damaged attempt.
+    is_meant = name.endswith((".floor", ".merged", COMING, LEFT))
+    return entry["type"] != "directory" and not entry["size"] and not is_meant
 
 
 def _slice_crc(name: str, data: Chunk) -> bytes:

@@ -290,6 +290,12 @@ class _Model:
     extra_state: list[str] = field(default_factory=list)
 
 
+def check_model(description: dict[str, Any]) -> None:
+    model = msgspec.convert(description, _Model)
+    if any(dtype not in DTYPES or math.prod(shape) > _MOST_VALUES for shape, dtype in model.tensors.values()):
+        raise msgspec.ValidationError(f"a tensor has no known dtype, or over {_MOST_VALUES} values")
+
+
 @dataclass
 class RunRecord(BucketRecord):
     """The facts that never change in a run, and the snapshot that the run began with."""
@@ -309,9 +315,7 @@ class RunRecord(BucketRecord):
     format_version: int = VERSION
 
     def __post_init__(self) -> None:
-        model = msgspec.convert(self.model, _Model)
-        if any(dtype not in DTYPES or math.prod(shape) > _MOST_VALUES for shape, dtype in model.tensors.values()):
-            raise ValueError(f"a tensor has no known dtype, or over {_MOST_VALUES} values")
+        check_model(self.model)
 
     @classmethod
     @override

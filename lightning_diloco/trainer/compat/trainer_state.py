@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 
-from lightning_diloco.patches import replaced
-
 
 def fresh_metrics(trainer: Trainer) -> dict[str, torch.Tensor]:
     """Return the metrics of the batch, validation or epoch that is ending. `callback_metrics` has older ones too."""
@@ -160,18 +158,24 @@ def set_up_data_again(trainer: Trainer, loop: str = "train") -> None:
         return
     validation = trainer.fit_loop.epoch_loop.val_loop
     validation._combined_loader = None
-    with replaced(trainer.state, "stage", trainer.state.stage):
-        trainer.validating = True
-        validation.setup_data()
+    stage = trainer.state.stage
+    trainer.validating = True
+    validation.setup_data()
+    trainer.state.stage = stage
 
 
 @contextmanager
 def counters_at(trainer: Trainer, epoch: int, step: int) -> Iterator[None]:
     """Let `current_epoch` and `global_step` have these values inside the context."""
     loop = trainer.fit_loop.epoch_loop
-    with (
-        replaced(trainer.fit_loop.epoch_progress.current, "completed", epoch),
-        replaced(loop.automatic_optimization.optim_progress.optimizer.step.total, "completed", step),
-        replaced(loop.manual_optimization.optim_step_progress.total, "completed", step),
-    ):
-        yield
+    trackers = (
+        trainer.fit_loop.epoch_progress.current,
+        loop.automatic_optimization.optim_progress.optimizer.step.total,
+        loop.manual_optimization.optim_step_progress.total,
+    )
+    before = [tracker.completed for tracker in trackers]
+    for tracker, value in zip(trackers, (epoch, step, step), strict=True):
+        tracker.completed = value
+    yield
+    for tracker, value in zip(trackers, before, strict=True):
+        tracker.completed = value

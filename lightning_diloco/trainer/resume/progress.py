@@ -16,6 +16,7 @@ from lightning_diloco.trainer.compat import trainer_state
 from lightning_diloco.trainer.resume.data import DataPosition
 from lightning_diloco.trainer.resume.hooks import HookProgress
 from lightning_diloco.trainer.stock_callbacks import callbacks_of_type
+from lightning_diloco.weights import extra_state
 
 # Larger buffers are masks, tables or quantized weights, and copying them at every step would cost too much.
 _LARGEST_COPIED_BUFFER = 2**20
@@ -67,6 +68,9 @@ class ProgressLog:
         self._is_automatic = trainer.lightning_module.automatic_optimization
         self._requires_grad_at_setup = {item.name: item.parameter.requires_grad for item in replica.parameters}
         self._start: StepStart | None = None
+        self._with_extra_state = extra_state.modules_with_extra_state(replica.model)
+        # The modules' extra state before the step or the validation under way, which a resume would repeat.
+        self._extra_state: dict[str, Tensor] = {}
         # True from the drawing of a batch until its `on_train_batch_end`.
         self.is_in_batch = False
         self._has_run_backward = False
@@ -77,10 +81,14 @@ class ProgressLog:
         trainer = self._trainer
         if self._start is None or not trainer_state.batches_this_epoch(trainer) % trainer.accumulate_grad_batches:
             self._start = StepStart(trainer, self._replica, self._data, counters)
+            self.note_extra_state()
         self.is_in_batch = True
         self._has_run_backward = False
         self._mixed_gradients = False
         self._has_moved_weights = False
+
+    def note_extra_state(self) -> None:
+        self._extra_state = extra_state.encode_all(self._with_extra_state)
 
     def note_backward(self) -> None:
         if not (self._is_automatic or self._has_run_backward):
@@ -124,6 +132,8 @@ class ProgressLog:
         }
         if self.is_in_batch:
             return progress | self._within_batch()
+        if trainer.validating and phase == "batch":
+            progress["buffers"] = self._extra_state
         if waiting and hook_progress.hook == "on_train_batch_end":
             progress["losses"] = [
                 f"the last batch's `on_train_batch_end` of {listed(waiting)}, which followed the save"
@@ -149,7 +159,8 @@ class ProgressLog:
             loss = "the rest of the batch in which it was saved, where an optimizer had already stepped"
             return {"phase": "done", "batches": trainer_state.batches_drawn(self._trainer), "losses": [loss]}
         not_restored: list[str] = []
-        progress = self._start.progress | {"phase": "done", "buffers": self._start.buffers, "losses": not_restored}
+        buffers = self._start.buffers | self._extra_state
+        progress = self._start.progress | {"phase": "done", "buffers": buffers, "losses": not_restored}
         if not (self._is_automatic or self._has_run_backward):
             del progress["gradients"]  # save the current gradients, which this batch has not changed yet
         if self._mixed_gradients:
