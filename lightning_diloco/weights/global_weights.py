@@ -320,6 +320,7 @@ class GlobalWeights:
         for segment in self.segments:
             segment.write_local(segment.weights)
         self.writes.write(self.writes.shown)
+        self.writes.take(self.writes.parameters)  # what was written is gone
         self.buffers.write_local(self.buffers.global_values)
 
     def _track(self, parameters: list[LocalParameter]) -> None:

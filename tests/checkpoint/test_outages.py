@@ -84,7 +84,7 @@ def test_a_failed_clean_up_only_warns_and_is_made_up_for(bucket, proxy, unbroken
     assert_identical(unbroken, outcome.value[0])
     assert sum("were not cleared away" in text and "step=2.ckpt" in text for text in outcome.warnings) == 1
     assert [key for key in bucket.names() if ".diloco" not in key] == ["epoch=0-step=8.ckpt", "last.ckpt"]
-    assert saved_steps(bucket) == [6, 8]
+    assert saved_steps(bucket) == [8]
 
 
 def train_on_a_slow_disk(folder, seconds, **options):

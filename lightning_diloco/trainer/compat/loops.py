@@ -65,6 +65,14 @@ class FitLoop(_FitLoop):
         with self.fit.epoch_end():
             super().on_advance_end()
 
+    @override
+    def on_save_checkpoint(self) -> dict[str, Any]:
+        """Don't ask the loaders for their state, which the `Fit` records.
+
+        torchdata's loader would begin a pass in order to answer, which changes the order of the data.
+        """
+        return {}
+
     @property
     @override
     def restarted_mid_epoch(self) -> bool:
