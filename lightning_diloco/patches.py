@@ -34,6 +34,7 @@ class Patch(Enum):
     EPOCH_END_PROGRESS = "on_train_epoch_end", "A save inside this hook must record whose turn is still to come."
     TIMER_BATCH_END = "on_train_batch_end", "Timer would broadcast its clock to all replicas after every batch."
     AVERAGING_BATCH_END = "on_train_batch_end", "WeightAveraging would average one replica's local weights."
+    AVERAGING_SWAP = "_swap_models", "A save within a validation would take the average for the weights."
     CHECKPOINT_BATCH_END = "on_train_batch_end", "ModelCheckpoint would save too early, or broadcast its clock."
     CHECKPOINT_SAVE = "_save_checkpoint", "Subclasses export the model here, so it must hold the global weights."
     CHECKPOINT_RANKING = "_save_topk_checkpoint", "ModelCheckpoint would rank the same global weights twice."

@@ -70,6 +70,10 @@ RESTS_ON = {
         (Timer._check_time_remaining, "broadcast"),
     ],
     Patch.AVERAGING_BATCH_END: [(WeightAveraging.on_train_batch_end, "should_update _average_model.update_parameters")],
+    Patch.AVERAGING_SWAP: [
+        (WeightAveraging.on_validation_epoch_start, "_swap_models"),
+        (WeightAveraging.on_validation_epoch_end, "_swap_models"),
+    ],
     Patch.CHECKPOINT_BATCH_END: [
         (ModelCheckpoint.on_train_batch_end, "_train_time_interval broadcast _save_topk_checkpoint")
     ],

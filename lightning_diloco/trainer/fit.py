@@ -468,10 +468,10 @@ class Fit:
     def _saving(self) -> Iterator[None]:
         can_restore = self._resumption is None or self._resumption.has_restored_loops
         if self.has_loop:
+            has_hooks = anyone_may_use_weights_in(self._trainer, "on_save_checkpoint")
             with (
-                self._global_weights_for_save()
-                if anyone_may_use_weights_in(self._trainer, "on_save_checkpoint")
-                else nullcontext()
+                self._stock.averages_swapped_out() if self._trainer.validating else nullcontext(),
+                self._global_weights_for_save() if has_hooks else nullcontext(),
             ):
                 yield
         elif self._is_set_up and can_restore and self._trainer.optimizers:

@@ -1,7 +1,7 @@
 """Adapts Lightning's own callbacks, so that they don't communicate between syncs and they see the global weights."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -78,6 +78,8 @@ class StockCallbacks:
         self._loop = loop
         self._synced = synced
         self._deferred_saves: list[Callable[[], None]] = []
+        # For each weight average that is in the model at the moment: the call that swaps it out, or in again.
+        self._swaps: dict[int, Callable[[], None]] = {}
 
     def patches(self, saving: Around) -> Iterator[AbstractContextManager[None]]:
         """Yield the patches to enter. `saving` returns a context in which the model holds the global weights."""
@@ -96,6 +98,23 @@ class StockCallbacks:
                 with self._loop.global_weights():
                     private.average_model(averager).module.load_state_dict(trainer.lightning_module.state_dict())
             yield Patch.AVERAGING_BATCH_END.wrap(averager, partial(self._average_at_rounds_end, averager))
+            yield Patch.AVERAGING_SWAP.wrap(averager, partial(self._note_swap, id(averager)))
+
+    def _note_swap(self, averager: int, swap: Callable[..., None], *arguments: Any) -> None:
+        swap(*arguments)
+        if self._swaps.pop(averager, None) is None:
+            self._swaps[averager] = partial(swap, *arguments)
+
+    @contextmanager
+    def averages_swapped_out(self) -> Iterator[None]:
+        """Put the trained weights back into the model, if a validation has replaced them with their average."""
+        for swap in reversed(self._swaps.values()):
+            swap()
+        try:
+            yield
+        finally:
+            for swap in self._swaps.values():
+                swap()
 
     def _ends_round(self) -> bool:
         return self._synced() and (self._loop.finished or self._loop.synced_at[-1] == self._loop.steps)

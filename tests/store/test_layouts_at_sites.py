@@ -101,8 +101,8 @@ def test_four_layouts_match_the_reference_with_the_same_bits(tmp_path):
         torch.testing.assert_close(weights[name], reference(Tiny(size=SIZE), 7, 4, **FAST | options), rtol=0, atol=1e-4)
     lossless = reference(Tiny(size=SIZE), 7, 4, **FAST, fragments=2, overlap_steps=1)
     torch.testing.assert_close(weights["int4"], lossless, rtol=0, atol=0.02)
-    # Seven steps of 0.025 on average.
-    torch.testing.assert_close(weights["riding"]["blocks.1.seen"], torch.full((2,), 0.175))
+    # The buffer has the first site's seven steps of 0.01, and the frozen parameter their mean of 0.025.
+    torch.testing.assert_close(weights["riding"]["blocks.1.seen"], torch.full((2,), 0.07))
     torch.testing.assert_close(weights["riding"]["blocks.1.down.weight"], Tiny().blocks[1].down.weight + 0.175)
     assert torch.equal(weights["riding"]["blocks.0.up.weight"], Tiny().blocks[0].up.weight)
     for name in scenarios:

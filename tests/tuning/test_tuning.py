@@ -151,6 +151,7 @@ def fit_wide(strategy, folder=None, ckpt_path=None):
 
 
 def tune_repeat_and_resume(link, folder):
+    tuner._RETUNE_FACTOR = 1e9  # the tests beside this one change its step time, and it compares single choices
     link.enter()
     join_process_group()
     options, weights = fit_wide({"tune": True, "sync_every": 30}, folder)

@@ -262,9 +262,12 @@ class DataPosition:
         self._samplers: list[SamplerState] = []
         # The saved state of each loader, until `track` hands it to that loader's `TrackedLoader`.
         self._saved: list[dict[str, Any]] = []
+        # True from a reload until the first batch of the new loaders is drawn.
+        self._is_reloaded = False
 
     def follow_samplers(self, loaders: list[Any]) -> None:
         """Note the state of new loaders' samplers. A reload may return a sampler that has been used before."""
+        self._is_reloaded = bool(self._tracked) and not self._tracks(loaders)
         earlier = self._samplers
         self._samplers = [SamplerState(loader) for loader in loaders]
         self._samplers = [
@@ -283,7 +286,8 @@ class DataPosition:
         self._saved = []
 
     def track(self, loaders: list[Any], continues: bool, reads_ahead: bool) -> list[Any]:
-        if [id(loader) for loader in loaders] != [id(tracked.loader) for tracked in self._tracked]:
+        self._is_reloaded = False
+        if not self._tracks(loaders):
             if self._saved and len(self._saved) != len(loaders):
                 raise ValueError(
                     f"The checkpoint was saved with {len(self._saved)} training loaders, and there are {len(loaders)} "
@@ -298,5 +302,10 @@ class DataPosition:
             tracked.expect(continues, reads_ahead)
         return self._tracked
 
+    def _tracks(self, loaders: list[Any]) -> bool:
+        return [id(loader) for loader in loaders] == [id(tracked.loader) for tracked in self._tracked]
+
     def state(self, may_end_pass: bool = True) -> list[dict[str, Any]]:
+        if self._is_reloaded:
+            return [{"yielded": 0, "samplers": samplers.changes()} for samplers in self._samplers]
         return self._saved or [tracked.state(may_end_pass) for tracked in self._tracked]
