@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import product
 from typing import Any
 
@@ -17,6 +16,8 @@ from lightning_diloco.store.bucket.slices import slice_count
 GOOD_SHARE = 0.95
 # The predicted compute share must reach this. The two points above `GOOD_SHARE` cover noise and Gloo's polling.
 _SAFE_SHARE = 0.97
+# On a CPU, the transfers and each step's bookkeeping take the training's own cores, so this is tried first.
+_SAFE_SHARE_ON_CPU = 0.985
 # A choice assumes only this part of the link's rate. Otherwise a transfer that just fits its overlap is often late.
 _SAFE_RATE = 0.85
 # A choice leaves this much of the overlap unused.
@@ -50,6 +51,7 @@ class CostModel:
     bytes_per_second: float
     round_trip_seconds: float = 0.0
     through_store: bool = False
+    trains_on_cpu: bool = False
     # The length of the whole run, if it is known.
     steps: int | None = None
     # The memory that a replica can spare for its outer state, including `G`.
@@ -153,15 +155,17 @@ class CostModel:
         if self.is_link_negligible(plain.compression):
             return plain
         cautious = replace(self, bytes_per_second=_SAFE_RATE * self.bytes_per_second)
-        best = plain
-        share = partial(cautious.compute_share, spare_steps=_SPARE_STEPS)
+        allowed = []
         for candidate in _candidates(settings, self.longest_round):
             has_room = self.fits_in_memory(candidate) or self.memory_bytes(candidate) <= self.memory_bytes(plain)
             if has_room and candidate.schedule.step_of(0) >= first_step:
-                if share(candidate) >= _SAFE_SHARE:
-                    return candidate
-                best = max(best, candidate, key=lambda option: round(share(option), 3))
-        return best
+                allowed.append((candidate, cautious.compute_share(candidate, _SPARE_STEPS)))
+        goals = (_SAFE_SHARE_ON_CPU, _SAFE_SHARE) if self.trains_on_cpu else (_SAFE_SHARE,)
+        fast_enough = (candidate for goal in goals for candidate, share in allowed if share >= goal)
+        fastest, _ = max(
+            [(plain, cautious.compute_share(plain, _SPARE_STEPS)), *allowed], key=lambda pair: round(pair[1], 3)
+        )
+        return next(fast_enough, fastest)
 
 
 def _candidates(settings: Settings, longest_round: int) -> Iterator[Settings]:

@@ -117,6 +117,7 @@ class MeasuringTuner:
             bytes_per_second=rate,
             round_trip_seconds=round_trip,
             through_store=store is not None,
+            trains_on_cpu=weights.device.type == "cpu",
             steps=steps or None,
         )
 

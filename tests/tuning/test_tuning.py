@@ -73,6 +73,11 @@ def test_the_rules_own_time_counts():
     assert chosen(1000, limits={"rule_seconds": 0.05}) == {"compression": "int8"}
 
 
+def test_on_a_cpu_a_round_loses_half_as_much_if_it_can():
+    assert chosen(1000, limits={"trains_on_cpu": True}) == {"compression": "int8"}  # 20 ms, and 20 to compress
+    assert chosen(1000, limits={"trains_on_cpu": True, "rule_seconds": 0.05, "steps": 300}) == {"compression": "int8"}
+
+
 def test_options_that_the_free_memory_cannot_hold_are_left_out():
     # With a validation's copy, bf16 takes 2.5 models of 10 MB, overlap 3.5, int4 4, and int4 with overlap 5.
     choices = [chosen(12, limits={"free_bytes": 1e7 * models, "steps": 300}) for models in (0, 3.5, 4, 5)]
@@ -99,7 +104,7 @@ def fit_with_changing_steps(first, later, steps):
 
 @pytest.mark.parametrize(
     ("first", "later", "steps", "lengths"),
-    [(0, 0.3, 2000, (100, 30)), (0.3, 0, 2000, (30, 100)), (0, 0, 300, (30, 30))],
+    [(0, 0.3, 2000, (100, 50)), (0.3, 0, 2000, (50, 100)), (0, 0, 300, (30, 30))],
     ids=["quick at first", "slow at first", "a short run"],
 )
 def test_first_steps_that_are_unlike_the_rest_do_not_settle_the_choice(first, later, steps, lengths):
