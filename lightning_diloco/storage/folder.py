@@ -87,6 +87,10 @@ class Folder:
         # Listings are not cached, because a cached listing would hide what other jobs have written.
         return fsspec.core.url_to_fs(self.root, **{**(self.storage_options or {}), "use_listings_cache": False})[0]
 
+    @property
+    def _is_s3(self) -> bool:
+        return self.root.startswith(("s3://", "s3a://"))
+
     def url(self, name: str = "") -> str:
         return f"{self.root.rstrip('/')}/{name}" if name else self.root
 
@@ -139,8 +143,13 @@ class Folder:
                 self._write_local(name, iter(partial(file.read, PART_BYTES), b""), progress, check_and_replace)
 
         def copy_remote(progress: ReportProgress) -> None:
-            check()
-            self.fs.cp_file(self.url(source), self.url(name))
+            if "abfs" in self.fs.protocol:  # adlfs's own copy returns when it has only begun
+                data = self.read(source)
+                check()
+                self._upload(name, [data], progress)
+            else:
+                check()
+                self.fs.cp_file(self.url(source), self.url(name))
 
         self._transfer("write", name, copy_local if self.is_local else copy_remote)
 
@@ -173,7 +182,10 @@ class Folder:
                     raise
                 return self.fs.cat_file(self.url(name))
 
-        is_whole = self.is_local and most_bytes == sys.maxsize
+        # Only S3 and a local file take a range that reaches past the file's end. gcsfs, for one, fails on it.
+        is_whole = most_bytes == sys.maxsize and not self._is_s3
+        if not (is_whole or self.is_local or self._is_s3):
+            return self._download(name, io.BytesIO, 0, most_bytes).getvalue()
         data = self._request("read", name, first_part)
         return data if is_whole or len(data) < PART_BYTES else self.read(name, 0, most_bytes)
 
@@ -317,7 +329,18 @@ class Folder:
             raise
 
     def _request(self, verb: str, name: str, action: Callable[[], T]) -> T:
-        return self._transfer(verb, name, lambda _: action())
+        def run(_: ReportProgress) -> T:
+            try:
+                return action()
+            except FileNotFoundError:
+                if not self.is_local:
+                    raise
+            # NFS remembers for up to a minute that a name was missing, unless the folder that holds it is opened.
+            for parent in reversed(Path(name).parents):
+                os.close(os.open(Path(self.root, parent), os.O_RDONLY))
+            return action()
+
+        return self._transfer(verb, name, run)
 
     def _transfer(self, verb: str, name: str, action: Callable[[ReportProgress], T]) -> T:
         return StorageOperation(verb, self.url(name), action, self.policy, lambda: self.fs.clear_instance_cache()).run()

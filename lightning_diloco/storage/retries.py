@@ -122,6 +122,8 @@ class StorageOperation(Generic[T]):
         earlier_failures = self._failures
         code = getattr(error, "errno", None)
         kind = next((kind for kind in _PERMANENT_ERRORS if isinstance(error, kind)), OSError)
+        if kind is OSError and str(error).startswith("Forbidden"):  # gcsfs has no other sign of a 403
+            kind = PermissionError
         # The session keys may have expired and been renewed.
         # S3's reply to a HEAD request has no body, so it reports expired keys only as a status of 400.
         may_be_keys = self._bucket is not None and (kind is PermissionError or code == errno.EINVAL)
