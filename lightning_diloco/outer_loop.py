@@ -24,6 +24,7 @@ from lightning_diloco.replica.agreement import describe_model
 from lightning_diloco.replica.placement import describe_parameters
 from lightning_diloco.replica.scope import check_optimizers_in_replica, modules_in_replica
 from lightning_diloco.startup import build_groups, build_loop
+from lightning_diloco.store.numbering import numbered
 from lightning_diloco.store.options import StoreExchange, check_exchange
 
 
@@ -69,7 +70,8 @@ class OuterLoop:
         with ExitStack() as stack:
             stack.enter_context(modules_in_replica(model, groups))
             parameters = describe_parameters(model, groups)
-            self._loop = build_loop(model, parameters, inner, groups, settings, exchange, FrontEnd())
+            store = exchange and stack.enter_context(numbered(exchange, groups))
+            self._loop = build_loop(model, parameters, inner, groups, settings, store, FrontEnd())
             self._until_finish = stack.pop_all()
         self.replica = self._loop.transport.replica
         self.num_replicas = self._loop.transport.replicas

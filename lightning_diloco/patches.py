@@ -48,7 +48,7 @@ class Patch(Enum):
     LOADER_GENERATOR = "generator", "Each pass over a loader must cost the same random draws, resumed or not."
     LOADER_SAMPLER = "sampler", "A resumed pass skips indices, so that it loads none of the skipped samples."
     LOADER_BATCH_SAMPLER = "batch_sampler", "A resumed pass skips batches, so that it loads none of their samples."
-    SAMPLER_RESET = "reset", "Lightning's sampler wrapper would draw a new order at each of torchdata's two `iter`s."
+    SAMPLER_RESET = "reset", "Lightning's sampler wrapper would draw a new order at each `iter`, and at each site."
     WORKER_TERMINATE = "terminate", "Loader workers block SIGTERM, so their parent must end them with another signal."
 
     ZERO1_STEP = "step", "ZeRO-1 steps shards, in the optimizer object that schedulers and callbacks already hold."

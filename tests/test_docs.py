@@ -69,7 +69,7 @@ def count_fits(snippets):
 def test_snippets(page, bucket):
     snippets = blocks(page, "python", bucket.url)
     sites, size = {"sites": (2, 1), "large-replicas": (1, 4)}.get(page, (1, 2))
-    jobs = [Job(run_snippets, size, snippets, env={"SITE": site}) for site in range(sites)]
+    jobs = [Job(run_snippets, size, snippets) for _ in range(sites)]
     results = [outcome.value for job in jobs for outcome in succeeded(job.wait())]
     assert [fits for fits, _ in results] == [count_fits(snippets)] * len(results)
     for snippet, *weights in zip(snippets, *(weights for _, weights in results), strict=True):

@@ -81,6 +81,9 @@ class CollectiveTransport:
     def end(self, step: int) -> SyncResult:
         return SyncResult(self._schedule.syncs_by(step), step)
 
+    def describe_replicas(self, step: int) -> str:
+        return f"{self.replicas} replicas of {self._groups.replica.size} ranks"
+
     def describe_traffic(self, steps: int, bytes_sent: float) -> list[str]:
         if self.replicas == 1 or not bytes_sent:
             return []

@@ -2,10 +2,12 @@
 
 import zlib
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from lightning_diloco.comm.nested import instances_in
 from lightning_diloco.comm.tensors import as_bytes, local
 
 
@@ -39,3 +41,13 @@ def _sum_of_bytes(part: Tensor) -> Tensor:
     data = data.clone() if data.storage_offset() % 8 else data
     aligned_bytes = len(data) // 8 * 8
     return data[:aligned_bytes].view(torch.int64).sum() + data[aligned_bytes:].sum()
+
+
+def tensor_checksums(batch: Any) -> list[int]:
+    return [0 if tensor.is_sparse else checksum(tensor) for tensor in instances_in(batch, Tensor)]
+
+
+def content_checksum(batch: Any) -> int:
+    """Return a checksum of a batch's tensors and texts, or 0 if it has none."""
+    checksums = tensor_checksums(batch) + [checksum(text) if text else 0 for text in instances_in(batch, str)]
+    return checksum(checksums) if any(checksums) else 0

@@ -41,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     content = parser.add_mutually_exclusive_group().add_argument
     content("--resumable", action="store_true", help="an ordinary .ckpt that DDP, one device or DiLoCo resumes from")
     content("--trained-only", action="store_true", help="leave out frozen parameters and buffers, as for an adapter")
+    add("--hyperparameters-from", metavar="CHECKPOINT", help="a site's checkpoint, since a run's store holds none")
     add("--force", action="store_true", help="replace an existing output")
 
 
@@ -49,12 +50,16 @@ def run(options: argparse.Namespace) -> int:
     if options.resumable and (options.strip_prefix or not name.endswith(".ckpt")):
         raise ValueError("--resumable writes a .ckpt of the whole module. Name one, and leave out --strip-prefix.")
     store = find_run(options.path)
+    if options.hyperparameters_from and not (store and name.endswith(".ckpt")):
+        raise ValueError("--hyperparameters-from is for exporting a run's store to a .ckpt. Leave it out.")
     if store and (options.resumable or options.trained_only):
         raise ValueError(
             f"{store} is a run's store, which has no inner optimizer, counters or list of trained parameters. "
             "Export from the checkpoints of one of its sites."
         )
     place, source, checkpoint = _read_run(store, name.endswith(".ckpt")) if store else _read(options.path)
+    if options.hyperparameters_from:
+        checkpoint |= _hyperparameters_in(options.hyperparameters_from)
     weights = weights_in(checkpoint, source)
     if options.trained_only:
         weights = _trained(weights, _open_parts(place, checkpoint, source), source)
@@ -93,6 +98,14 @@ def _read(path: str) -> tuple[Folder, str, dict[str, Any]]:
     if newest.name is None:
         raise ValueError(f"{path} holds no .ckpt to export.")
     return newest.folder, newest.url, read_with_weights(newest.folder, newest.name)
+
+
+def _hyperparameters_in(path: str) -> dict[str, Any]:
+    _, url, checkpoint = _read(path)
+    found = {key: value for key, value in checkpoint.items() if is_hyperparameter_key(key) or key == "hparams_name"}
+    if not found:
+        raise ValueError(f"{url} holds no hyperparameters. Export without --hyperparameters-from.")
+    return found
 
 
 def _open_parts(folder: Folder | None, checkpoint: Mapping[str, Any], url: str) -> tuple[RankFiles, Topology] | None:

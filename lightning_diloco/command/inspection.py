@@ -201,7 +201,7 @@ def _render(facts: Mapping[str, Any]) -> str:
     for number, replica in enumerate(facts.get("replicas", ())):
         absence = ", absent from the last sync" if replica["in_last_sync"] is False else ""
         rows[f"replica {number}"] = (
-            f"{replica['share']:.0%} of the samples, {replica['recent_share']:.0%} since step "
+            f"{replica['share']:.0%} of the update, {replica['recent_share']:.0%} since step "
             f"{facts['recent_since_step']}{absence}"
             f"\n{'':<14}{_site(replica)}"
         )

@@ -43,7 +43,7 @@ def prepare_contribution(
         step_seconds=step_seconds,
         movement=movement,
     )
-    return Contribution(header, changes, counters.samples_of(fragment), counters.first_batch)
+    return Contribution(header, changes, counters.samples_of(fragment), counters.steps[fragment])
 
 
 def _movement(weights: GlobalWeights, counters: RoundCounters, fragment: int, changes: Changes) -> Movement:

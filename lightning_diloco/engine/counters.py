@@ -25,7 +25,6 @@ class RoundCounters:
         self.steps_trained = 0
         self.batches = 0
         self.optimizer_steps = 0
-        self.first_batch = 0
         self._loss_sum: Tensor | float = 0.0
         self._loss_count = 0
         # The latest loss of the step under way.
@@ -39,9 +38,6 @@ class RoundCounters:
         """Record the totals so far. Errors use them to say where each rank is, and a lagging rank to catch up."""
         self.batches = batches
         self.optimizer_steps = optimizer_steps
-
-    def note_first_batch(self, checksum: int) -> None:
-        self.first_batch = checksum
 
     def add_loss(self, loss: Tensor | float) -> None:
         # The losses are summed on the device, so that no step has to wait for it.

@@ -139,12 +139,21 @@ class Loop:
 
         With `is_pause`, the rule's ending is skipped, so the run keeps its momentum.
         """
-        if self.finished:
-            return
+        if not self.finished:
+            self._close_round(is_pause)
+            self._end(is_pause)
+
+    def sync_for_data(self) -> None:
+        """Sync now, because this site has nothing left to train. That either ends the run, or deals it more."""
+        self._close_round(is_pause=False, at_least=1)
+        if self.is_ending:
+            self._end()
+
+    def _close_round(self, is_pause: bool, at_least: int = 0) -> None:
         self._tune()
         self._apply_until(math.inf)
         has_ending = self.weights.rule.has_ending and not is_pause
-        count = sum(step < self.steps for step in self.synced_at)
+        count = max(at_least, sum(step < self.steps for step in self.synced_at))
         if has_ending and self.owes_ending:
             count = self.schedule.fragments
             self.weights.note_trainable()  # otherwise a fragment without new steps would count as frozen
@@ -153,9 +162,6 @@ class Loop:
             planned_syncs = [planned._replace(ending=self._ending_of(planned.fragment)) for planned in planned_syncs]
         self._start(planned_syncs)
         self._apply_until(math.inf)
-        self._end(is_pause)
-        if self.schedule.overlap_steps:  # no sync will bring together what the replicas changed during the last one
-            self.weights.buffers.adopt({})
 
     @property
     def owes_ending(self) -> bool:
@@ -176,7 +182,8 @@ class Loop:
             self._next_sync = planned.number + 1
 
     def _contribution_to(self, planned: PlannedSync) -> Contribution:
-        is_guarded = self.settings.outlier_factor is not None and self.transport.replicas > 1
+        has_peers = self.transport.is_site or self.transport.replicas > 1
+        is_guarded = self.settings.outlier_factor is not None and has_peers
         step_seconds = self._step_timer.take_mean()
         return prepare_contribution(planned, self.weights, self.counters, self._requests(), is_guarded, step_seconds)
 
@@ -312,6 +319,8 @@ class Loop:
         self.finished = True
         if not is_pause:
             self.ended_at = self.steps
+        if self.schedule.overlap_steps:  # no sync will bring together what the replicas changed during the last one
+            self.weights.buffers.adopt({})
 
     def take_results(self) -> list[SyncResult]:
         """Return the results that have been applied since the last call."""
@@ -379,12 +388,7 @@ class Loop:
 
     def describe_replicas(self) -> str:
         """Return a description such as "4 replicas of 8 ranks"."""
-        transport = self.transport
-        ranks = self.groups.replica.size
-        if transport.is_site:
-            site = f"replica {transport.replica} of {transport.replicas}"
-            return f"joined at step {self.steps} as {site}, with {ranks} ranks"
-        return f"{transport.replicas} replicas of {ranks} ranks"
+        return self.transport.describe_replicas(self.steps)
 
     def note_ended_at(self, step: int) -> None:
         self.ended_at = step

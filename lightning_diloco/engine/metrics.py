@@ -159,10 +159,10 @@ class RoundMetrics:
 
 
 def _shares(syncs: Iterable[SyncReport]) -> dict[str, float]:
-    accepted: Counter[int] = Counter()
+    accepted: dict[int, float] = {}
     for sync in syncs:
-        accepted.update(sync.samples)
-    shares = {f"share_{replica}": count / (accepted.total() or 1) for replica, count in accepted.items()}
+        accepted |= {replica: accepted.get(replica, 0) + share * sync.samples for replica, share in sync.shares.items()}
+    shares = {f"share_{replica}": count / (sum(accepted.values()) or 1) for replica, count in accepted.items()}
     return {"members": sum(map(bool, accepted.values())), **shares} if accepted else {}
 
 

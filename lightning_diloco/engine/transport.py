@@ -27,8 +27,8 @@ class Contribution(NamedTuple):
     header: Header
     changes: Changes
     samples: int
-    # A checksum of the rank's first batch, or 0 if its data is known to differ from the other ranks' data.
-    first_batch: int
+    # The steps that the rank has made itself since the fragment's last sync.
+    steps: int
 
 
 class SyncTiming(NamedTuple):
@@ -60,9 +60,9 @@ class SyncReport:
     has_buffers: bool = False
     outliers: tuple[int, ...] = ()
     ending: Ending = Ending.NONE
-    # Only for sites: the samples accepted from each replica, and the checksums of the replicas' first batches.
-    samples: Mapping[int, int] = field(default_factory=dict)
-    first_batches: tuple[int, ...] = ()
+    # Only for sites: each replica's part in the update, and the samples that went into it.
+    shares: Mapping[int, float] = field(default_factory=dict)
+    samples: int = 0
     timing: SyncTiming | None = None
 
 
@@ -131,6 +131,9 @@ class Transport(Protocol):
 
     def end(self, step: int) -> SyncResult:
         """End the run with `G` as it is."""
+
+    def describe_replicas(self, step: int) -> str:
+        """Return a description such as "4 replicas of 8 ranks"."""
 
     def describe_traffic(self, steps: int, bytes_sent: float) -> list[str]:
         """Return the lines for the summary at the end of a `fit`."""

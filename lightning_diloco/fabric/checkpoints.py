@@ -247,6 +247,7 @@ class FabricCheckpoints:
             run.start()
         if "random" in progress:
             random_state.restore(progress["random"], run.device, self.loader_generators)
+            run.has_own_noise = not (progress["site"] and run.layout.site) or progress["site"][0] == run.layout.site[0]
         return remainder
 
     def _restore(self, source: SaveSource, models: dict[str, Any], optimizers: list[Optimizer], loop: Loop) -> None:

@@ -31,6 +31,8 @@ from lightning_diloco.replica.layout import Layout
 from lightning_diloco.replica.placement import private_names
 from lightning_diloco.replica.replica import Replica
 from lightning_diloco.startup import build_loop
+from lightning_diloco.store.data.noise import seed_for_site
+from lightning_diloco.store.data.streams import StreamTurns
 from lightning_diloco.store.options import StoreExchange
 
 
@@ -46,6 +48,9 @@ class FabricRun:
         self.layout = layout
         self.settings = settings
         self.store = store
+        self.stream_turns = StreamTurns(store, groups) if store else None
+        # False at a site until it has been seeded, or has loaded a random state.
+        self.has_own_noise = store is None
         self.groups = groups
         self.device = device
         self.tracked = TrackedObjects()
@@ -57,6 +62,8 @@ class FabricRun:
         self._restored_steps = 0
         self._models: list[nn.Module] = []
         self._inner: list[Optimizer] = []
+        # The models that came in training mode. Some scripts train a pretrained model without ever setting that mode.
+        self._set_up_for_training: list[nn.Module] = []
         self._step_count = StepCount()
         self._samples = 0
         # The optimizers that have stepped since the last forward pass. A save doesn't need their gradients.
@@ -119,6 +126,10 @@ class FabricRun:
             return nullcontext()
         return self._evaluations.for_forward(self.loop, self.steps)
 
+    def is_training(self) -> bool:
+        """Tell a training loader from one for evaluation, by the state in which the script opens it."""
+        return torch.is_grad_enabled() and all(model.training for model in self._set_up_for_training)
+
     @property
     def is_model_parallel(self) -> bool:
         return self.loop is not None and (self.replica.is_sharded or self.groups.tensor.size > 1)
@@ -129,6 +140,7 @@ class FabricRun:
         A new optimizer for the same models joins the running loop. A different set of models needs a new loop.
         """
         bypass.start_checking(self, FabricRun.refuse_bypass)
+        self._set_up_for_training = [model for model in self.tracked.trained if model.training]
         if (loop := self.loop) is None:
             return
         if self.tracked.trained == self._models:
@@ -174,7 +186,9 @@ class FabricRun:
         gather_or_raise(self.groups.world, lambda: replica.adopt_optimizers(self._inner))
         if replica.is_sharded or self.groups.tensor.size > 1:
             replica.connect()
-        front_end = FrontEnd(gives_all_optimizers=True, broadcast_buffers=self.layout.broadcast_buffers)
+        front_end = FrontEnd(
+            gives_all_optimizers=True, broadcast_buffers=self.layout.broadcast_buffers, stream_turns=self.stream_turns
+        )
         loop = build_loop(
             model, replica.parameters, list(self._inner), self.groups, self.settings, self.store, front_end
         )
@@ -207,11 +221,16 @@ class FabricRun:
         self._drop_loop()
         self._restore = restore
         self._restored_steps = steps
+        if self.stream_turns:
+            self.stream_turns.has_resumed = True
 
     def before_forward(self, inputs: Any) -> None:
         if not torch.is_grad_enabled():
             return
         self.start()
+        if self.store and self.loop and not self.has_own_noise:
+            self.has_own_noise = True
+            seed_for_site(self.store.number, self.loop.steps)
         self._is_in_iteration = True
         self._evaluations.forget_mean()
         if self._have_stepped:

@@ -1,6 +1,7 @@
 """The DiLoCo strategy for Fabric. It passes Fabric's calls on to a `FabricRun` and to `FabricCheckpoints`."""
 
 import os
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
@@ -27,6 +28,7 @@ from lightning_diloco.comm.world_defaults import share_rng_state, start_rng_trac
 from lightning_diloco.fabric.checkpoints import FabricCheckpoints
 from lightning_diloco.fabric.compat import OpenFabricStrategy, adopt_classes, calling_fabric
 from lightning_diloco.fabric.run import FabricRun
+from lightning_diloco.fabric.site import taking_turns
 from lightning_diloco.fabric.wrapper import ReplicaModule, unwrapped
 from lightning_diloco.patches import Patch, overriding
 from lightning_diloco.replica.ddp import unknown_options
@@ -35,6 +37,8 @@ from lightning_diloco.replica.replica import Replica
 from lightning_diloco.replica.ties import tied_attributes
 from lightning_diloco.replica.zero1 import ZeRO1
 from lightning_diloco.startup import connect_ranks
+from lightning_diloco.store.data.noise import keep_order_common, mixed_seed
+from lightning_diloco.store.numbering import numbered
 from lightning_diloco.store.options import StoreExchange, check_exchange
 from lightning_diloco.strategy_names import register_names
 
@@ -191,7 +195,13 @@ class DiLoCoFabricStrategy(OpenFabricStrategy):
         self._mesh = groups.device_mesh(self.root_device.type)
         start_rng_tracker(self._mesh)
         share_rng_state(self._mesh, groups.tensor)
-        self._run = FabricRun(self.layout, self.settings, self.exchange, groups, self.root_device)
+        store = self.exchange
+        if store:
+            reservation = ExitStack()
+            store = reservation.enter_context(numbered(store, groups))
+            weakref.finalize(self, reservation.close)
+            self._layout = self._layout.with_number(store.number)
+        self._run = FabricRun(self.layout, self.settings, store, groups, self.root_device)
         self._checkpoints = FabricCheckpoints(self, self._run)
         Patch.FABRIC_INPUT.set(self.precision, self._convert_input)
         Patch.FABRIC_FORWARD.set(self.precision, self._forward_context)
@@ -265,12 +275,17 @@ class DiLoCoFabricStrategy(OpenFabricStrategy):
     def process_dataloader(self, dataloader: DataLoader) -> DataLoader:
         # Each pass over a loader draws a seed for its workers, so a resume within an epoch makes one extra draw.
         # Give the loader its own generator, so that this draw doesn't shift the global generator.
+        run = _launched(self._run)
         if dataloader.generator is None:
             generators = _launched(self._checkpoints).loader_generators
             seed = (torch.initial_seed() + len(generators) + 1) % 2**64
+            seed = mixed_seed(seed, run.store.number) if run.store and run.store.number else seed
             generators.append(torch.Generator().manual_seed(seed))
             Patch.LOADER_GENERATOR.set(dataloader, generators[-1])
-        return dataloader
+        if not (run.store and run.stream_turns):
+            return dataloader
+        keep_order_common(dataloader, self.root_device)
+        return taking_turns(dataloader, run.stream_turns, run.is_training, has_fixed_shard=bool(run.store.replicas))
 
     # Steps
 

@@ -1,6 +1,6 @@
 """Describes how a job's ranks form replicas, and refuses combinations that can't work."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -24,7 +24,8 @@ class Layout:
     # DDP's option. Without it, every buffer stays its rank's own.
     broadcast_buffers: bool = True
     # The site's number and the count of sites, if each replica is a separate job.
-    site: tuple[int, int] | None = None
+    # A site may have been given neither. It takes a number when its ranks connect.
+    site: tuple[int | None, int | None] | None = None
 
     def __post_init__(self) -> None:
         if self.ranks_per_replica != "auto":
@@ -66,15 +67,24 @@ class Layout:
 
     def replica_of(self, rank: int, topology: Topology) -> tuple[int, int]:
         """Return the number of the rank's replica and the count of replicas, over all jobs."""
-        return self.site or (topology.position(rank).replica, topology.replicas)
+        if self.site is None:
+            return topology.position(rank).replica, topology.replicas
+        number, count = self.site
+        if number is None:
+            raise RuntimeError("This site takes its number when its ranks connect. Ask from `setup` or a later hook.")
+        return number, count or number + 1
+
+    def with_number(self, number: int) -> "Layout":
+        return replace(self, site=(number, self.site and self.site[1]))
 
     def training_shard(self, rank: int, topology: Topology) -> tuple[int, int]:
         """Return (index, count) of the training data that `rank` reads.
 
         The data is split by site first, so that the shards are disjoint however many data ranks each site has.
+        Without a count of sites there is no fixed split. The sites then get their data dealt, or take turns.
         """
         index, count = topology.data_shard(rank)
-        site, sites = self.site or (0, 1)
+        site, sites = self.replica_of(rank, topology) if self.site and self.site[1] else (0, 1)
         return site + index * sites, count * sites
 
     def own_folder(self, dirpath: str) -> str:
@@ -84,7 +94,7 @@ class Layout:
         """
         if self.site is None:
             return dirpath
-        subfolder = f"/replica-{self.site[0]}"
+        subfolder = f"/replica-{self.site[0] or 0}"
         return dirpath.rstrip("/").removesuffix(subfolder) + subfolder
 
     def summary(self) -> dict[str, Any]:

@@ -9,10 +9,13 @@ from lightning_diloco.comm.groups import Groups
 from lightning_diloco.engine.front_end import FrontEnd
 from lightning_diloco.names import listed
 from lightning_diloco.replica.placement import align
+from lightning_diloco.storage.clock import poll_intervals
 from lightning_diloco.store import version1, version2
 from lightning_diloco.store.bucket.files import RunFiles, probe
-from lightning_diloco.store.bucket.records import FrozenSet, Profile, RunPlan, RunPosition, RunRecord, StateRequest
+from lightning_diloco.store.bucket.records import FrozenSet, Profile, RunPlan, RunPosition, RunRecord
 from lightning_diloco.store.bucket.slices import RunModel
+from lightning_diloco.store.data.ledger import DataLedger
+from lightning_diloco.store.options import StoreExchange
 from lightning_diloco.store.protocol.admission import Admission, first_manifest
 from lightning_diloco.store.protocol.follower import Follower
 from lightning_diloco.store.protocol.ranks import SingleRank
@@ -31,7 +34,7 @@ _SHARED = ("sync_every", "compression", "fragments", "overlap_steps")
 class Joining:
     """Joins a run. Its methods are collective, and `step` is the step of the site's checkpoint.
 
-    After `enter`, the site takes `settings`, `follower`, `state`, `local_state` and `base` from this object.
+    After `enter`, the site takes `settings`, `follower`, `state`, `local_state` and `has_begun_run` from this object.
     """
 
     def __init__(
@@ -43,12 +46,13 @@ class Joining:
         self._groups = groups
         self.settings = settings
         self._step = step
+        self.has_begun_run = False
         self._optimizer = weights.rule.optimizer
         self.local_state = LocalState(weights, groups)
         self._model = RunModel(self.local_state.describe())
         self.state = RunState(self._model, ranks, self.local_state.hold, self._optimizer, weights.device)
 
-    def enter(self, shared: Mapping[str, Any], profile: Profile, front_end: FrontEnd) -> set[str]:
+    def enter(self, store: StoreExchange, shared: Mapping[str, Any], profile: Profile, front_end: FrontEnd) -> set[str]:
         """Join the run, and return the names of the parameters whose `G` has changed in doing so."""
         site = self._site
         ranks = self._ranks
@@ -57,38 +61,37 @@ class Joining:
         if run_settings := ranks.on_first(self._settings_of_run):
             self.settings = self.settings.with_saved_rule(run_settings)
         settings = {name: getattr(self.settings, name) for name in _SHARED} | self.settings.rule_options()
-        own = RunPlan(settings | dict(shared), dict(weights.fragment_of), self.settings.outer_bucket_mb or 8)
+        settings |= {"replicas": store.expected_replicas, **shared}
+        self._assignment = assignment = front_end.assignment
+        if assignment:
+            settings["max_epochs"] = assignment.max_epochs
+        own = RunPlan(settings, dict(weights.fragment_of), self.settings.outer_bucket_mb or 8)
         first_step = front_end.first_global_step()
-        admission = Admission(
-            site, own, self._step, partial(self._check, None if front_end.has_resumed() else first_step)
-        )
+        check = partial(self._check, None if front_end.has_resumed() else first_step)
+        step_samples = assignment.step_samples if assignment else 1
+        admission = Admission(site, own, self._step, check, store.replicas is not None, step_samples)
         run, incarnation = ranks.on_first(lambda: (self._find_run(admission, profile), site.lease.incarnation))
         self.follower = Follower(site, ranks, state, incarnation)
-        self.base = FrozenBase(weights, self._model, site, ranks, incarnation)
+        self._base = FrozenBase(weights, self._model, site, ranks, incarnation)
         if run is None:
-            run = self._begin(admission, own, profile, front_end.hparams_name, first_step)
-        state.digest = self.base.digest = version2.digest_of(run)
+            run = self._begin(admission, own, profile, first_step)
+        state.digest = self._base.digest = version2.digest_of(run)
         if run.is_carried_over:
             site.files.use_migrated_folder()
-        plan = ranks.on_first(partial(admission.agree_on_plan, run))
 
         tracked = self._union_over_ranks(weights.tracked)
         state.start_from(self.local_state.global_buffers(), run.frozen)
         before = state.digests_by_name(tracked)
         # Parameters that a checkpoint has trained are expected to differ from their frozen values.
-        candidates = (
-            run.frozen.keys()
-            - self._union_over_ranks(weights.buffers.changed_frozen)
-            - (tracked if self._step else set())
-        )
-        lacking = self.base.lacking(run, candidates)
-        lacking -= self._take(lacking, ranks.on_first(self.base.stored) if lacking else [])
+        trained = self._union_over_ranks(weights.buffers.changed_frozen) | (tracked if self._step else set())
+        ranks.on_first(partial(check, run))
+        self._match_frozen(run, self._base.lacking(run, run.frozen.keys() - trained))
+        plan = ranks.on_first(partial(admission.agree_on_plan, run))
         if any(ranks.gather(plan.fragment_of != weights.fragment_of)):
             weights.overwrite_local()
             weights.reset(also=weights.tracked, fragment_of=plan.fragment_of)
         state.start_from(state.buffers, run.frozen)
         self.follower.join(run, plan)
-        self._ask_for(lacking)
         after = state.digests_by_name(self._union_over_ranks(weights.tracked))
         return {
             name
@@ -114,62 +117,66 @@ class Joining:
     def _check(self, first_step: int | None, run: RunRecord) -> None:
         url = self._site.files.store.url()
         require_same_model(run.model, self._model.description, self._step == run.origin.manifest.step == 0, url)
+        ledger = run.origin.manifest.ledger
+        if ledger and self._assignment and ledger.order.length != self._assignment.ledger.order.length:
+            raise ValueError(
+                f"The run at {url} trains on a dataset of {ledger.order.length} samples, and this site's has "
+                f"{self._assignment.ledger.order.length}. Give every site the same dataset. If each has data of its "
+                "own, set `use_distributed_sampler=False` at all sites, and begin a run at a new URL."
+            )
         if None not in (first_step, run.first_global_step) and first_step != run.first_global_step:
             raise ValueError(
                 f"The run at {url} began at `global_step` {run.first_global_step}, and this site at {first_step}, "
                 "which would shift its schedules. Start every site from the same ordinary checkpoint, or all without."
             )
 
-    def _begin(
-        self, admission: Admission, plan: RunPlan, profile: Profile, hparams_name: str | None, first_step: int | None
-    ) -> RunRecord:
+    def _begin(self, admission: Admission, plan: RunPlan, profile: Profile, first_step: int | None) -> RunRecord:
         model = self._model
         tracked = self._union_over_ranks(self._weights.tracked)
         self.state.start_from(self.local_state.global_buffers(), {})
         self.state.gather_brakes(self._weights.brakes)
-        head = RunPosition(first_manifest(self._site.replica, plan, self._step, model.mask(tracked)), plan)
+        head = RunPosition(
+            first_manifest(self._site.replica, plan, self._step, model.mask(tracked), self._first_ledger(plan)), plan
+        )
         origin = self.follower.snapshots.upload(head)
-        frozen = self.base.digests(set(model.names) - tracked)
-        own = RunRecord(dict(model.description), origin, frozen, profile, hparams_name, first_step)
+        frozen = self._base.digests(set(model.names) - tracked)
+        own = RunRecord(dict(model.description), origin, frozen, profile, first_global_step=first_step)
         run = self._ranks.on_first(partial(admission.begin, own))
-        if run.origin.folder == origin.folder:
-            self.base.upload_if_small(run)
+        self.has_begun_run = run.origin.folder == origin.folder
+        if self.has_begun_run and run.frozen and self._base.is_small(run):
+            self._base.upload(run.frozen.keys())
         return run
 
-    def _take(self, names: set[str], stored: list[FrozenSet]) -> set[str]:
-        if taken := self.base.take(names, stored):
+    def _first_ledger(self, plan: RunPlan) -> DataLedger | None:
+        if (assignment := self._assignment) is None:
+            return None
+        round_samples = self.settings.sync_every * assignment.step_samples * assignment.ledger.order.shards
+        return assignment.ledger.up_to(plan.max_epochs).dealt_ahead(round_samples, plan.max_epochs)
+
+    def _match_frozen(self, run: RunRecord, differing: set[str]) -> None:
+        """Take the run's values of these frozen parameters if they are small, and otherwise refuse to join."""
+        if differing and self._base.is_small(run):
+            taken = self._base.take(differing, self._ranks.on_first(self._await_frozen))
             align([item for item in self._weights.parameters if item.name in taken], [], self._groups)
             self._weights.rebase(taken)
             self._weights.watch_frozen()
             self.state.forget_digests(taken)
-        return taken
+            differing = differing - taken
+        if differing:
+            raise ValueError(
+                f"The frozen {listed(differing)} differ from those of the run at {self._site.files.store.url()}. Load "
+                "the same revision of the base model at every site. If they are drawn at random, use the same seed."
+            )
 
-    def _ask_for(self, lacking: set[str]) -> None:
-        """Ask live sites for these frozen parameters, until they are stored or have become part of the run's state."""
-        ranks = self._ranks
-        follower = self.follower
-        tried = list[FrozenSet]()
-
-        def ask() -> bool:
-            request = StateRequest(self._model.mask(lacking))
-            what = f"a site to store the frozen {listed(lacking)}"
-            return has_come() or follower.requests.ask(request, what, has_come)
-
-        def has_come() -> bool:
-            return self.base.stored() != tried
-
-        while lacking:
-            lacking -= {*self._model.named(follower.head.manifest.tracked), *ranks.share(list(self.state.buffers))}
-            if not lacking:
-                return
-            if not ranks.on_first(ask):
-                raise ValueError(
-                    f"The frozen {listed(lacking)} differ from those of the run at {self._site.files.store.url()}, "
-                    "and no site is alive that has the run's. Load the same base model here, or start such a site too."
-                )
-            tried = ranks.on_first(self.base.stored)
-            lacking -= self._take(lacking, tried)
-            follower.catch_up()
+    def _await_frozen(self) -> list[FrozenSet]:
+        """Wait up to the grace time for the site that has just begun the run to store its frozen parameters."""
+        clock = self._site.files.clock
+        deadline = clock.now() + self._site.options.grace
+        waits = poll_intervals(longest=1)
+        while not (stored := self._base.stored()) and clock.now() < deadline:
+            self._site.files.activity.will_wait("the frozen parameters", deadline - clock.now())
+            clock.sleep(next(waits))
+        return stored
 
     def _union_over_ranks(self, names: Collection[str]) -> set[str]:
         return set().union(*self._ranks.gather(set(names)))

@@ -2,6 +2,8 @@
 
 import math
 import os
+import uuid
+from copy import copy
 from typing import Any
 
 from lightning_diloco.comm.topology import check_count
@@ -13,8 +15,8 @@ class StoreExchange:
 
     Args:
         url: The run's own folder, such as "s3://bucket/run" or a path. Every site gives the same URL.
-        replica: This site's number, from 0 to `replicas` - 1.
-        replicas: How many sites the data is split over.
+        replica: This site's number, counted from 0. By default the site takes the lowest free one.
+        replicas: How many sites to expect at the start, and to split data over that the run can't deal.
         min_replicas: The fewest sites that a sync needs. While there are fewer, they wait for more.
         grace_seconds: How long the others wait for a site that was expected, before they go on without it.
         snapshot_every_n_rounds: How often the outer state is written to the bucket. A site that joins replays up to
@@ -26,8 +28,8 @@ class StoreExchange:
         self,
         url: str | os.PathLike,
         *,
-        replica: int,
-        replicas: int,
+        replica: int | None = None,
+        replicas: int | None = None,
         min_replicas: int = 1,
         grace_seconds: float = 60.0,
         snapshot_every_n_rounds: int = 10,
@@ -35,13 +37,15 @@ class StoreExchange:
     ) -> None:
         if not isinstance(url, str | os.PathLike) or not os.fspath(url):
             raise ValueError(f'`url` must be a path or a URL such as "s3://bucket/run", but is {url!r}.')
-        check_count("replica", replica, 0)
-        check_count("replicas", replicas)
+        if replica is not None:
+            check_count("replica", replica, 0)
+        if replicas is not None:
+            check_count("replicas", replicas)
         check_count("min_replicas", min_replicas)
         check_count("snapshot_every_n_rounds", snapshot_every_n_rounds)
-        if replica >= replicas:
+        if replica is not None and replicas is not None and replica >= replicas:
             raise ValueError(f"`replica` counts from 0 and must be below `replicas` ({replicas}), but is {replica}.")
-        if min_replicas > replicas:
+        if replicas is not None and min_replicas > replicas:
             raise ValueError(f"`min_replicas` must be at most `replicas` ({replicas}), but is {min_replicas}.")
         if not isinstance(grace_seconds, int | float) or not 0 < grace_seconds < math.inf:
             raise ValueError(f"`grace_seconds` must be a number above 0, but is {grace_seconds!r}.")
@@ -52,6 +56,27 @@ class StoreExchange:
         self.min_replicas = min_replicas
         self.grace_seconds = grace_seconds
         self.snapshot_every_n_rounds = snapshot_every_n_rounds
+        self._token = ""
+
+    def with_number(self, replica: int, token: str) -> "StoreExchange":
+        """Return a copy for a job that has reserved a number. The token is that of the reservation's heartbeat."""
+        numbered = copy(self)
+        numbered.replica = replica
+        numbered._token = token
+        return numbered
+
+    def job_token(self) -> str:
+        return self._token or uuid.uuid4().hex
+
+    @property
+    def number(self) -> int:
+        assert self.replica is not None
+        return self.replica
+
+    @property
+    def expected_replicas(self) -> int:
+        """The sites that a run's first sync waits for."""
+        return self.replicas or self.min_replicas
 
 
 def check_exchange(exchange: object) -> None:

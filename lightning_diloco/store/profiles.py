@@ -1,7 +1,4 @@
-"""A site's profile: its inner optimizers' settings and its hyperparameters.
-
-Sites compare profiles to warn about differences, and `export` keeps the hyperparameters.
-"""
+"""A site's profile, which holds its inner optimizers' settings. Sites compare profiles to warn about differences."""
 
 import ast
 from collections.abc import Mapping, Sequence
@@ -11,7 +8,6 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_diloco.engine.front_end import FrontEnd
 from lightning_diloco.replica.agreement import differences
 from lightning_diloco.store.bucket.records import Profile
 
@@ -19,7 +15,7 @@ from lightning_diloco.store.bucket.records import Profile
 _NOT_COMPARED = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
 
 
-def profile_of(optimizers: Sequence[Optimizer], front_end: FrontEnd, is_fresh: bool) -> Profile:
+def profile_of(optimizers: Sequence[Optimizer], is_fresh: bool) -> Profile:
     """Build this site's profile.
 
     Schedulers change the values of a parameter group, so those are included only if the optimizers are fresh.
@@ -36,13 +32,13 @@ def profile_of(optimizers: Sequence[Optimizer], front_end: FrontEnd, is_fresh: b
             if "initial_lr" in group:
                 values["lr"] = group["initial_lr"]
             settings |= {f"{key} of group {number} of {label}": _literal(value) for key, value in values.items()}
-    return Profile(settings, {str(key): _literal(value) for key, value in front_end.hyperparameters.items()})
+    return Profile(settings)
 
 
 def describe_differences(other: Profile, own: Profile, there: str) -> str:
     """Describe how two profiles differ in the entries that both have. Return "" if they agree."""
-    other_values = other.optimizers | other.hyperparameters
-    own_values = own.optimizers | own.hyperparameters
+    other_values = other.optimizers
+    own_values = own.optimizers
     return differences(
         {key: value for key, value in other_values.items() if key in own_values},
         {key: value for key, value in own_values.items() if key in other_values},
@@ -51,7 +47,7 @@ def describe_differences(other: Profile, own: Profile, there: str) -> str:
 
 
 def hyperparameters_in(profile: Profile) -> tuple[dict[str, Any], list[str]]:
-    """Return the hyperparameters that are stored as literals, and the names of the others."""
+    """Return the hyperparameters that a run of version 2 has stored as literals, and the names of the others."""
     values = {}
     for name, text in profile.hyperparameters.items():
         with suppress(ValueError, SyntaxError):

@@ -108,7 +108,7 @@ def read_settings(url: Url, storage_options: Options = None) -> dict[str, Any]:
 
 
 def read_hyperparameters(url: Url, storage_options: Options = None) -> dict[str, Any]:
-    """Return the hyperparameters that the run began with, as the entries of a Lightning checkpoint."""
+    """Return the hyperparameters that a run of version 2 began with, as the entries of a Lightning checkpoint."""
     _, run = _open(url, storage_options)
     if not run.profile.hyperparameters:
         return {}
@@ -152,8 +152,9 @@ def _facts(run: ReadableRun) -> dict[str, Any]:
     last, plan = overview.newest
     members = [member.replica for member in overview.last_sync.manifest.members]
     # Recent shares count from the oldest snapshot, which is between one and two snapshot intervals old.
-    earlier_totals = [*overview.oldest_snapshot.manifest.totals, *[0] * len(last.totals)]
-    recent = [now - then for now, then in zip(last.totals, earlier_totals, strict=False)]
+    earlier_totals = [*overview.oldest_snapshot.manifest.credits_by_replica, *[0] * len(last.totals)]
+    credits = last.credits_by_replica
+    recent = [now - then for now, then in zip(credits, earlier_totals, strict=False)]
     limit = plan.settings.get("max_steps", -1)
     return {
         "format_version": run.format_version,
@@ -170,7 +171,7 @@ def _facts(run: ReadableRun) -> dict[str, Any]:
         "replicas": [
             {
                 "samples": total,
-                "share": total / (sum(last.totals) or 1),
+                "share": credits[replica] / (sum(credits) or 1),
                 "recent_share": recent[replica] / (sum(recent) or 1),
                 "in_last_sync": replica in members if members else None,
             }

@@ -44,7 +44,7 @@ class SiteLog:
         if last.final:
             warnings.warn(
                 f"NOTHING WILL BE TRAINED: the run at {self._url} has already ended at step {last.step}. The model "
-                "gets its final weights. Raise `max_steps` to extend it, or give a new run a new URL.",
+                "gets its final weights. Raise `max_steps` or `max_epochs` to extend it, or use a new URL.",
                 stacklevel=1,
             )
         self.note_status(step=last.step)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -23,6 +23,11 @@ T = TypeVar("T")
 _SITE_FLAGS = [flag for flag in Flag if flag != Flag.STOP]
 # How long a pre-empted site keeps waiting for a sync. This lets the sync finish if all replicas are already there.
 _LEAVE_AFTER_SECONDS = 2.0
+
+
+def on_first_rank(groups: Groups, action: Callable[[], T]) -> T:
+    """Run an action on the job's first rank, and return its result or raise its error on all ranks."""
+    return cast(T, gather_or_raise(groups.world, action if groups.rank == 0 else lambda: None)[0])
 
 
 class SiteRanks(SingleRank):

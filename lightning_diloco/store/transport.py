@@ -2,7 +2,6 @@
 
 import math
 import time
-import uuid
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -34,8 +33,10 @@ from lightning_diloco.store.bucket.files import RunFiles
 from lightning_diloco.store.bucket.records import DIFFERENT, DIVERGED, EMPTY, OUTLIER, Marker, RunPosition
 from lightning_diloco.store.bucket.spool import Spool
 from lightning_diloco.store.joining import Joining
+from lightning_diloco.store.numbering import job_origin
 from lightning_diloco.store.options import StoreExchange
 from lightning_diloco.store.profiles import profile_of
+from lightning_diloco.store.protocol.accounts import is_counted
 from lightning_diloco.store.protocol.pacing import Pacer
 from lightning_diloco.store.protocol.site import Site, SiteOptions
 from lightning_diloco.store.site_log import SiteLog, describe_totals
@@ -76,20 +77,25 @@ class StoreTransport:
         self._groups = groups
         self.settings = settings
         self._front_end = front_end
-        self.replica = store.replica
-        self.replicas = store.replicas
+        self._store = store
+        self.replica = store.number
+        self.replicas = store.expected_replicas
+        self._assignment = front_end.assignment
+        self._stream_turns = front_end.stream_turns
+        self._has_begun_run = False
         self._schedule = settings.schedule
         # An upload is encoded as soon as its sync starts, so overlap needs no second copy of the pseudo-gradient.
         self.weights = GlobalWeights(model, parameters, groups, settings, Ownership(0, 1, sends_updates=False))
         self.guard = OutlierGuard(None)  # the state of the run's real guard is in the manifests
         options = SiteOptions(
-            replica=store.replica,
+            replica=store.number,
             min_replicas=store.min_replicas,
             grace=store.grace_seconds,
             rounds_per_snapshot=store.snapshot_every_n_rounds,
             outlier_factor=settings.outlier_factor,
         )
-        self._site = Site(RunFiles(Folder(store.url, store.storage_options), Clock()), options, uuid.uuid4().hex)
+        self._site = Site(RunFiles(Folder(store.url, store.storage_options), Clock()), options, store.job_token())
+        self._site.lease.note(origin=job_origin())
         self._ranks = SiteRanks(groups, self._site, front_end.requests)
         self._pacer = Pacer(self._site, self._schedule.steps_between_syncs)
         self._is_first = groups.rank == 0
@@ -105,23 +111,26 @@ class StoreTransport:
 
     def join(self, step: int, settings: Mapping[str, Any]) -> SyncResult:
         is_fresh = not (step or self._front_end.first_global_step())
-        profile = profile_of(self._optimizers, self._front_end, is_fresh)
+        profile = profile_of(self._optimizers, is_fresh)
         self._site_log = SiteLog(self._site, profile)
         self._ranks.begin_waiting(Flag.PREEMPT)  # a requeue doesn't end this wait, because its save needs a step
         joining = Joining(self._site, self._ranks, self.weights, self._groups, self.settings, step)
-        changed = joining.enter({"replicas": self.replicas, **settings}, profile, self._front_end)
+        changed = joining.enter(self._store, settings, profile, self._front_end)
         self.settings = joining.settings
         self._schedule = joining.settings.schedule
         self.weights.follow_rule(self.settings.rule)
         self._follower = joining.follower
         self._state = joining.state
         self._local_state = joining.local_state
-        self._base = joining.base
+        self._has_begun_run = joining.has_begun_run
         self._ranks.on_first(self._site_log.publish_profile)
         self._follower.set_callbacks(
             self._answer_others, self._site_log.note_missed if self._is_first else lambda: None
         )
         head = self._follower.head
+        if self._assignment and head.manifest.ledger is None:
+            self._assignment.is_in_use = False
+            self._assignment = None
         if self._is_first:
             self._site.files.clock.spawn(self._watch)
             self._site_log.note_joined(self._follower.run, head)
@@ -131,6 +140,10 @@ class StoreTransport:
         result = self._update_model(set(range(self._schedule.fragments)) if head.manifest.step > step else fragments)
         if result.fragments:
             self.weights.clear_error_feedback()
+        if self._assignment:
+            self._assignment.time_from(max(step, result.step))
+            if result.fragments:
+                self._assignment.forget_training()
         return result
 
     def poll(self, step: int, next_sync: int) -> PeerProgress:
@@ -194,12 +207,17 @@ class StoreTransport:
         self._ranks.on_first(self._follower.leave)
         return result
 
+    def describe_replicas(self, step: int) -> str:
+        verb = "began a new run" if self._has_begun_run else "joined the run"
+        site = f"replica {self.replica}" + (f" of {self._store.replicas}" if self._store.replicas else "")
+        return f"{verb} in {self._store.url} at step {step} as {site}, with {self._groups.replica.size} ranks"
+
     def describe_traffic(self, steps: int, bytes_sent: float) -> list[str]:
         """Return the summary's lines on the replicas' shares and this site's traffic. Collective."""
-        totals = self._head.manifest.totals if self._head else []
-        shares = (f"replica {replica} {total / (sum(totals) or 1):.0%}" for replica, total in enumerate(totals))
+        credits = self._head.manifest.credits_by_replica if self._head else []
+        shares = (f"replica {replica} {credit / (sum(credits) or 1):.0%}" for replica, credit in enumerate(credits))
         traffic = sum(self._ranks.gather(self._site.files.activity.totals.copy()), Counter[str]())
-        return [f"Shares of the samples that the run accepted: {', '.join(shares)}.", describe_totals(traffic)]
+        return [f"Shares in the run's updates: {', '.join(shares)}.", describe_totals(traffic)]
 
     def close(self) -> None:
         self._site.files.clock.stop(patience=0)
@@ -234,11 +252,8 @@ class StoreTransport:
     def _answer_others(self) -> None:
         follower = self._follower
         requests = self._site.lease.requests
-        if request := self._ranks.share(requests.popleft() if requests else None):
-            if request.parameters:
-                self._base.upload(follower.run, self._state.model.named(request.parameters))
-            else:
-                follower.snapshots.start(follower.run, follower.head)
+        if self._ranks.share(requests.popleft() if requests else None):
+            follower.snapshots.start(follower.run, follower.head)
 
     def _marker(self, planned: PlannedSync, contributions: Sequence[Contribution]) -> Marker:
         head = self._follower.head
@@ -261,11 +276,12 @@ class StoreTransport:
             exclusion = "" if samples else EMPTY
             if not all(header.finite for header in headers):
                 exclusion = DIVERGED
-        is_stopping = planned.is_closing or any(header.flags & Flag.STOP for header in headers)
+        is_asked_to_stop = any(header.flags & Flag.STOP for header in headers)
+        is_stopping = planned.is_closing or is_asked_to_stop
         is_leaving = any(header.flags & Flag.OUT_OF_TIME for header in headers)
         # This is 0 for a round that began before the site's checkpoint, whose length is not known.
         steps = self._steps_since.get(planned.fragment, 0)
-        return Marker(
+        marker = Marker(
             self.replica,
             0,
             min(planned.step, self._schedule.step_of(planned.number)),
@@ -277,10 +293,22 @@ class StoreTransport:
             stop=self._front_end.why_stopping() if is_stopping and not is_leaving else "",
             loss_sum=sum(contribution.header.loss_sum for contribution in readers),
             loss_count=sum(contribution.header.loss_count for contribution in readers),
-            first_batch=contributions[0].first_batch,
             movement=list(movement) if movement.steps else [],
             profile=self._site_log.checksum,
+            steps=contributions[0].steps,
         )
+        if assignment := self._assignment:
+            schedule = self._schedule
+            data = assignment.report(
+                planned.number, planned.step, schedule.fragments, planned.apply_at - planned.step, is_leaving
+            )
+            if assignment.is_waiting and not is_asked_to_stop:
+                stop = f"the run has trained its `max_epochs` ({assignment.max_epochs})"
+                marker = replace(marker, stop=stop, is_out_of_data=True)
+            return replace(marker, data=data)
+        if turns := self._stream_turns:
+            return replace(marker, first_batch=turns.checksum or 0, stream_position=turns.position)
+        return marker
 
     def _complete(self, planned: PlannedSync, own: Marker, bytes_sent: int) -> SyncResult:
         result = self._follow(partial(self._follower.complete, planned.number))
@@ -291,6 +319,11 @@ class StoreTransport:
         members = [member for member in manifest.members if member.replica not in notes.damaged]
         if self.replica not in (member.replica for member in members) or manifest.next_sync > planned.number + 1:
             self.weights.clear_error_feedback()
+        was_counted = any(marker.replica == self.replica and is_counted(marker) for marker in manifest.attending)
+        # Applying the only fragment discards the steps that were made during its overlap.
+        keeps_steps = was_counted and manifest.next_sync == planned.number + 1 and self._schedule.fragments > 1
+        if self._assignment and not keeps_steps:
+            self._assignment.forget_training()
         diverged = {m.replica for m in (*manifest.left_out, own) if m.exclusion == DIVERGED}
         totals = self._site.files.activity.totals.copy()
         spent = totals - self._reported
@@ -298,6 +331,7 @@ class StoreTransport:
         carried = sum(self._ranks.gather(spent["sync bytes up"] + spent["sync bytes down"]))
         with_loss = [marker for marker in manifest.attending if math.isfinite(marker.loss_sum)]
         paces = {marker.replica: marker.pace for marker in manifest.attending if marker.pace}
+        shares = manifest.shares
         sync = SyncReport(
             self._schedule.fragment_of(manifest.next_sync - 1),
             manifest.step,
@@ -309,8 +343,8 @@ class StoreTransport:
             drift_squared=notes.drift_squared,
             bytes_sent=bytes_sent,
             ending=self._follower.head.ending,
-            samples={replica: 0 for replica in range(self.replicas)} | {m.replica: m.samples for m in members},
-            first_batches=tuple(member.first_batch for member in members),
+            shares=dict.fromkeys(range(len(manifest.totals)), 0.0) | {m.replica: shares[m.replica] for m in members},
+            samples=sum(member.samples for member in members),
             timing=SyncTiming(spent["upload"] + spent["download"], spent["waiting"], paces, carried),
         )
         return replace(result, sync=sync)
@@ -356,6 +390,10 @@ class StoreTransport:
         if self._is_first and head != self._head:
             self._site_log.note_head(head, state.notes.damaged if self._head else frozenset())
             self._pacer.wake()
+        if self._assignment and head.manifest.ledger:
+            self._assignment.follow(head.manifest.ledger, head.manifest.next_sync)
+        elif self._stream_turns:
+            self._stream_turns.follow(head.manifest.attending)
         self._digests = state.digests(head)
         self._buffers = state.buffers
         self._head = head

@@ -7,12 +7,9 @@ from lightning.pytorch import Trainer
 from lightning.pytorch import callbacks as stock
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.utilities import rank_zero_warn
-from torch import Tensor
-from torch.utils.data import DistributedSampler
 
-from lightning_diloco.comm.checksums import checksum
+from lightning_diloco.comm.checksums import content_checksum, tensor_checksums
 from lightning_diloco.comm.groups import Groups
-from lightning_diloco.comm.nested import instances_in
 from lightning_diloco.replica.layout import SHARDED
 from lightning_diloco.replica.replica import Replica
 from lightning_diloco.trainer.compat import trainer_state
@@ -97,18 +94,7 @@ def first_batch_checksum(trainer: Trainer, batch: Any, shard: tuple[int, int]) -
 
     Return 0, which is never compared, if every loader has a `DistributedSampler` for this rank's shard.
     """
-    samplers = [getattr(loader, "sampler", None) for loader in trainer_state.train_loaders(trainer)]
-    if all(
-        isinstance(sampler, DistributedSampler) and (sampler.rank, sampler.num_replicas) == shard
-        for sampler in samplers
-    ):
-        return 0
-    checksums = tensor_checksums(batch) + [checksum(text) if text else 0 for text in instances_in(batch, str)]
-    return checksum(checksums) if any(checksums) else 0
-
-
-def tensor_checksums(batch: Any) -> list[int]:
-    return [0 if tensor.is_sparse else checksum(tensor) for tensor in instances_in(batch, Tensor)]
+    return 0 if trainer_state.has_sampler_for(trainer, shard) else content_checksum(batch)
 
 
 def check_batch_is_common(replica: Replica, batch: Any) -> None:

@@ -1,6 +1,5 @@
 """Runs the outer loop from Lightning's hooks during one call of `fit`, and acts on what the ranks have agreed."""
 
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from enum import Enum, auto
@@ -10,7 +9,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -48,11 +47,11 @@ from lightning_diloco.trainer.resume.reloads import Reloads
 from lightning_diloco.trainer.resume.resumption import Resumption
 from lightning_diloco.trainer.saves import Saves
 from lightning_diloco.trainer.scores import UNTRAINED, Scores, Version
+from lightning_diloco.trainer.sites.site import SiteFit
 from lightning_diloco.trainer.stock_callbacks import (
     StockCallbacks,
     anyone_may_use_weights_in,
     callbacks_of_type,
-    is_dry_run,
 )
 
 
@@ -70,11 +69,13 @@ class Fit:
     The object outlives the call, so that the run can still be saved afterwards.
     """
 
-    def __init__(self, trainer: Trainer, settings: Settings, store: StoreExchange | None) -> None:
+    def __init__(self, trainer: Trainer, settings: Settings) -> None:
         self._trainer = trainer
         self._settings = settings
-        # A dry run must neither begin nor end the run that the sites share.
-        self._store = None if is_dry_run(trainer) else store
+        self._store: StoreExchange | None = None
+        # Set when a site starts to train.
+        self.site: SiteFit | None = None
+        self._schedules_span_run = False
         self._until_return = ExitStack()
         self._preemption = Preemption(trainer)
         self.data = DataPosition(trainer.strategy.root_device)
@@ -109,14 +110,19 @@ class Fit:
             )
             yield
 
-    def setup(self, replica: Replica, saves: Saves, source: CheckpointSource | None) -> None:
+    def setup(
+        self, replica: Replica, saves: Saves, source: CheckpointSource | None, store: StoreExchange | None
+    ) -> None:
         self._replica = replica
+        self._store = store
         self._saves = saves
         self._resumption = Resumption(self._trainer, replica, source) if source else None
         self._progress = ProgressLog(self._trainer, replica, self.data, self.hook_progress)
         self._is_set_up = True
 
-    def before_training(self) -> None:
+    def before_training(self, has_loaders: bool) -> None:
+        # Lightning builds the loaders this early only to answer `estimated_stepping_batches`.
+        self._schedules_span_run = has_loaders
         if self._resumption:
             self.resumed_phase = self._resumption.restore_loops()
             self._resumption.restore_loaders(self.reloads)
@@ -137,6 +143,11 @@ class Fit:
         """Build and end the loop without training, so that `trainer.save_checkpoint` still has the outer state."""
         loop = self._build_loop()
         if min(loop.synced_at) == loop.steps and not loop.owes_ending:
+            if self._store:
+                rank_zero_warn(
+                    f"NOTHING WILL BE TRAINED: {source.url} is from the end of the run at {self._store.url}. Raise "
+                    "`max_steps` or `max_epochs` to extend it, or give a new run a new URL and checkpoint folder."
+                )
             loop.abandon_round()
             # A hook may have written to the weights after the last sync, as weight averaging does.
             if source.progress.get("has_ended"):
@@ -154,6 +165,11 @@ class Fit:
     def start_training(self) -> None:
         """Build the loop and join the run. This follows the `on_train_start` hooks, which may change the weights."""
         trainer = self._trainer
+        if self._store:
+            saved = dict(self._resumption.source.progress) if self._resumption else {}
+            self.site = SiteFit(
+                trainer, self._replica, self._store, self._schedules_span_run, saved, self._advance, self._must_leave
+            )
         loop = self._build_loop()
         self._join()
         self._stock = StockCallbacks(trainer, loop, lambda: self._has_synced)
@@ -169,6 +185,14 @@ class Fit:
             if unfinished := self._resumption.unfinished_hook():
                 self.hook_progress.resume(*unfinished)
         self._resumption = None  # frees the loaded checkpoint
+        if self.site:
+            self.site.after_joining(loop, self.data, is_in_epoch=self.resumed_phase is not None)
+            if self._agreed_flags & (Flag.PREEMPT | Flag.REQUEUE):
+                self._preemption.exit_unsaved()
+            trainer.should_stop |= bool(self._agreed_flags & Flag.STOP)
+
+    def _must_leave(self) -> bool:
+        return bool(self._agreed_flags & (Flag.STOP | Flag.OUT_OF_TIME | Flag.PREEMPT | Flag.REQUEUE))
 
     def _build_loop(self) -> Loop:
         trainer = self._trainer
@@ -204,8 +228,8 @@ class Fit:
             # Where `configure_optimizers` returns None, Lightning puts in an optimizer without parameters.
             gives_all_optimizers=any(map(parameters_of, trainer.optimizers)),
             broadcast_buffers=self._replica.layout.broadcast_buffers,
-            hyperparameters=module.hparams,
-            hparams_name=getattr(module, "_hparams_name", None),
+            assignment=self.site.assignment if self.site else None,
+            stream_turns=self.site.stream_turns if self.site else None,
             first_global_step=lambda: self._first_global_step if module.automatic_optimization else None,
             has_resumed=lambda: self._has_resumed,
             why_stopping=partial(why_stopping, trainer),
@@ -255,7 +279,16 @@ class Fit:
     def start_epoch(self) -> None:
         checks.check_epoch_lengths(self._trainer, self.loop.groups)
 
+    def before_next_epoch(self) -> None:
+        """Let a site wait for its next data before Lightning decides whether there is another epoch."""
+        if self.site and self.site.epochs and not self.loop.finished:
+            self._agreed_flags = Flag.NONE
+            self.site.before_epoch()
+            self._act_on_flags(at_once=True)
+
     def before_drawing_batch(self) -> None:
+        if self.site:
+            self.site.before_drawing_batch()
         self._progress.draw_batch(self.loop.counters)
         self._global_step_at_batch_start = self._trainer.global_step
 
@@ -268,8 +301,10 @@ class Fit:
         if self._is_first_batch:
             self._is_first_batch = False
             loop.meet("its first batch")
-            loop.counters.note_first_batch(checks.first_batch_checksum(trainer, batch, self._replica.training_shard))
-            checks.check_first_batches_differ(loop.groups.all_data.gather_objects(loop.counters.first_batch))
+            if self.site:
+                self.site.seed_noise()
+            first_batch = checks.first_batch_checksum(trainer, batch, self._replica.training_shard)
+            checks.check_first_batches_differ(loop.groups.all_data.gather_objects(first_batch))
             checks.check_batch_is_common(self._replica, batch)
             self._report.print_layout(batch)
 
@@ -307,6 +342,8 @@ class Fit:
             self._catch_up(outputs, batch)
             if meeting and not (self._agreed_flags & Flag.STOP or is_out_of_steps(trainer)):
                 loop.meet(meeting, signature=loop.counters.batches)
+        if self.site:
+            self.site.after_step()
         if self._agreed_flags & Flag.OUT_OF_TIME and self._store:
             self._agreed_flags |= Flag.STOP
             rank_zero_info(
@@ -326,6 +363,8 @@ class Fit:
         """Count one step in the loop, and return whether the run goes on."""
         self._has_stepped = False
         self._steps = self._steps + 1
+        if self.site:
+            self.site.before_step()
         self._advance(self.loop.step)
         return not self._agreed_flags & Flag.STOP
 
@@ -360,20 +399,24 @@ class Fit:
         if syncs := [result.sync for result in results if result.sync]:
             self._has_synced = True
             self._report.add(syncs)
-            checks.check_first_batches_differ(syncs[-1].first_batches)
 
     def _follow_steps(self) -> None:
         """Advance the Trainer to the loop's step if the loop has jumped, and stop the Trainer if the run is ending."""
         trainer = self._trainer
         loop = self.loop
         if loop.steps > self._steps:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler.step\(\)` before")
-                trainer_state.skip_steps(trainer, loop.steps - self._steps)
+            trainer_state.skip_steps(trainer, loop.steps - self._steps, self._intervals_that_jump())
             self._steps = loop.steps
-        if loop.is_ending and not is_out_of_steps(trainer):
+        is_complete = is_out_of_steps(trainer) or (trainer.is_last_batch and is_last_epoch(trainer))
+        if loop.is_ending and not (is_out_of_steps(trainer) or (is_complete and loop.finished)):
             self._agreed_flags |= Flag.STOP
             trainer.should_stop = True
+
+    def _intervals_that_jump(self) -> tuple[str, ...]:
+        """Return the kinds of scheduler that follow the run's step. With dealt data, the others follow the data."""
+        if not (self.site and self.site.epochs):
+            return "step", "epoch"
+        return () if self.site.epochs.schedules_by_data else ("step",)
 
     def after_batch(self) -> bool:
         """Save, stop or exit as the ranks have agreed.
@@ -436,6 +479,8 @@ class Fit:
         self._progress.end_batch()
         # The last batch's hook is skipped when `on_train_batch_start` returns -1, or a stream ends early.
         self._lockstep.end_epoch(self._catch_up)
+        if self.site:
+            self.site.end_epoch()
         is_complete = is_out_of_steps(trainer) or (is_last_epoch(trainer) and not trainer.should_stop)
         if is_complete and not self.loop.finished:
             self._finish_outside_batch()
@@ -505,5 +550,6 @@ class Fit:
         progress = self._progress.record(self.loop.counters, self.phase is Phase.AFTER_BATCH, self._training_rng)
         written = self._hook_weights.written_so_far()
         rewrites = self._hook_weights.rewrites
+        progress |= self.site.progress() if self.site else {}
         progress |= {"reloads": self.reloads.built, "has_ended": self.loop.finished}
         return progress | {"scores": self._scores.state(), "written": written, "rewrites": rewrites + bool(written)}

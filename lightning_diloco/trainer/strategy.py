@@ -43,6 +43,8 @@ from lightning_diloco.replica.zero1 import ZeRO1
 from lightning_diloco.startup import connect_ranks
 from lightning_diloco.storage import pickles
 from lightning_diloco.storage.folder import split_url
+from lightning_diloco.store.data.noise import keep_order_common
+from lightning_diloco.store.numbering import numbered
 from lightning_diloco.store.options import StoreExchange, check_exchange
 from lightning_diloco.strategy_names import register_names
 from lightning_diloco.trainer import checks, hints, ray_train, replica_setup, signals, slurm
@@ -56,7 +58,7 @@ from lightning_diloco.trainer.namespaces import PUBLIC_MODULE, namespace_of
 from lightning_diloco.trainer.preemption import while_spawning
 from lightning_diloco.trainer.rate_search import RateSearch
 from lightning_diloco.trainer.saves import Saves
-from lightning_diloco.trainer.stock_callbacks import callbacks_of_type
+from lightning_diloco.trainer.stock_callbacks import callbacks_of_type, is_dry_run
 
 T = TypeVar("T")
 # The entries of Lightning's checkpoint that hold weights.
@@ -117,6 +119,8 @@ class StrategyMixin(OpenDDPStrategy):
     _replica: Replica | None = None
     _backward: Backward
     _fit: Fit | None = None
+    # `exchange`, with the number that the site has in this `fit`.
+    _store: StoreExchange | None = None
     _is_in_entry_point = False
     _has_gathered_in_replica = False
 
@@ -299,7 +303,7 @@ class StrategyMixin(OpenDDPStrategy):
         with ExitStack() as stack:
             stack.enter_context(replaced(self, "_is_in_entry_point", True))
             if trainer.state.fn == TrainerFn.FITTING:
-                self._fit = Fit(trainer, self.settings, self.exchange)
+                self._fit = Fit(trainer, self.settings)
                 self._saver = None
                 self._loops = stack.enter_context(ExitStack())
                 self._loops.enter_context(loops.calling_fit(trainer, self._fit))
@@ -330,6 +334,13 @@ class StrategyMixin(OpenDDPStrategy):
         self._groups = self._groups or connect_ranks(self, self.layout, self.topology, self.settings, self.timeout)
         self._groups.open()
         super().setup_distributed()
+        self._store = None
+        # A dry run must neither begin nor end the run that the sites share.
+        if self.exchange and self._is_fitting and not is_dry_run(self.module.trainer):
+            self._store = self._until_teardown.enter_context(numbered(self.exchange, self.groups))
+            self.layout = self.layout.with_number(self._store.number)
+        elif self.layout.site:
+            self.layout = self.layout.with_number(self.layout.site[0] or 0)
         replica_setup.give_device_mesh(self.module, self.groups, self.root_device.type)
 
     @override
@@ -393,7 +404,7 @@ class StrategyMixin(OpenDDPStrategy):
         self._backward = Backward(trainer, replica, self._wrap_in_ddp)
         self._until_teardown.enter_context(self._backward.installed())
         if self._is_fitting:
-            self.current_fit.setup(replica, Saves(trainer, self.saver, self._folders), self._source)
+            self.current_fit.setup(replica, Saves(trainer, self.saver, self._folders), self._source, self._store)
             self._until_teardown.enter_context(self._backward.comm_hook_in_replica(self))
             self.configure_ddp()
             gather_or_raise(self.groups.world, lambda: self.setup_optimizers(trainer))
@@ -434,6 +445,8 @@ class StrategyMixin(OpenDDPStrategy):
     def process_dataloader(self, dataloader: object) -> object:
         if self._is_fitting:
             signals.shield_workers(dataloader)
+        if self._store and self.module.trainer.training:
+            keep_order_common(dataloader, self.root_device)
         return dataloader
 
     @override

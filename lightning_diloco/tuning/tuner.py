@@ -4,18 +4,18 @@ import logging
 import statistics
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeVar, cast
+from typing import Any
 
 from lightning_diloco.algorithm.settings import TUNABLE, Settings, as_arguments
-from lightning_diloco.comm.groups import Groups, gather_or_raise
+from lightning_diloco.comm.groups import Groups
 from lightning_diloco.engine.transport import Transport
 from lightning_diloco.store.options import StoreExchange
+from lightning_diloco.store.site_ranks import on_first_rank
 from lightning_diloco.tuning.cost_model import GOOD_SHARE, CostModel
 from lightning_diloco.tuning.probes import largest, measure_link, measure_machines
 from lightning_diloco.tuning.sites import SiteTuning
 from lightning_diloco.weights.global_weights import GlobalWeights
 
-T = TypeVar("T")
 log = logging.getLogger("lightning_diloco")
 # A choice is made again if the steps turn out this many times slower or faster than it assumed.
 _RETUNE_FACTOR = 1.5
@@ -46,7 +46,7 @@ class MeasuringTuner:
             return settings
         if self._store is None:
             return settings if self._groups.topology.replicas > 1 else settings.tuned({})
-        chosen = self._on_first_rank(SiteTuning(self._store, self._groups.timeout).chosen)
+        chosen = on_first_rank(self._groups, SiteTuning(self._store, self._groups.timeout).chosen)
         return settings if chosen is None else self._follow(settings, chosen)
 
     def choose(self, settings: Settings, weights: GlobalWeights, step: int, step_seconds: float) -> Settings:
@@ -63,7 +63,7 @@ class MeasuringTuner:
             self._last_step_seconds = model.step_seconds
         else:  # running sites can't change their options, so `review` does nothing for them
             site = SiteTuning(self._store, self._groups.timeout)
-            chosen = self._on_first_rank(lambda: site.propose(_tunable(own)))
+            chosen = on_first_rank(self._groups, lambda: site.propose(_tunable(own)))
             if chosen != _tunable(own):
                 return self._follow(settings, chosen)
         self._announce(model, own)
@@ -101,13 +101,13 @@ class MeasuringTuner:
     def _measure(self, settings: Settings, weights: GlobalWeights, step: int, step_seconds: float) -> CostModel:
         groups = self._groups
         store = self._store
-        replicas = store.replicas if store else groups.topology.replicas
+        replicas = (store.replicas or max(2, store.min_replicas)) if store else groups.topology.replicas
         limits = measure_machines(weights, groups, replicas, step_seconds)
         size = 4 * limits.parameters
         if store is None:
             rate, round_trip = measure_link(groups, groups.connections(settings.outer_connections), size)
         else:
-            rate, round_trip = self._on_first_rank(lambda: SiteTuning(store, groups.timeout).measure(size))
+            rate, round_trip = on_first_rank(self._groups, lambda: SiteTuning(store, groups.timeout).measure(size))
         steps_left = self._steps_left()
         # Take the largest count, because the ranks' loaders may differ in length and all must make the same choice.
         steps = int(largest(groups, 0 if steps_left is None else step + steps_left))
@@ -125,9 +125,6 @@ class MeasuringTuner:
         settings = settings.tuned(chosen)
         self._log(f"this site follows the run's options: {as_arguments(_tunable(settings))}.")
         return settings
-
-    def _on_first_rank(self, action: Callable[[], T]) -> T:
-        return cast(T, gather_or_raise(self._groups.world, action if self._groups.rank == 0 else lambda: None)[0])
 
     def _log(self, message: str) -> None:
         if self._groups.rank == 0:

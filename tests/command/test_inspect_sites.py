@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 
+from lightning_diloco import DiLoCoCheckpoint
 from lightning_diloco.command.main import main
 from lightning_diloco.store.reading import describe_sites
 from tests.ranks import succeeded
@@ -62,21 +63,25 @@ class Hasty(Regressor):
 
 
 class Shaped(Regressor):
-    def __init__(self, seed, widths=(1, 2), act=torch.tanh):
+    def __init__(self, seed, widths=(1, 2), act=torch.tanh, token="made-up-token"):
         super().__init__(seed)
-        self.hparams.update(batch_size=2, widths=widths, act=act)
+        self.hparams.update(batch_size=2, widths=widths, act=act, token=token)
 
 
-def test_sites_warn_of_each_others_settings_and_the_run_keeps_the_hyperparameters(tmp_path):
+def test_sites_warn_of_each_others_settings_and_keep_their_hyperparameters(tmp_path):
+    url = tmp_path / "run"
     models = partial(Shaped, widths=(3, 4)), Hasty
-    jobs = [start(tmp_path, replica, model=model, max_steps=9) for replica, model in enumerate(models)]
+    options = {"max_steps": 9, "callbacks": [DiLoCoCheckpoint(tmp_path / "saves")]}
+    jobs = [start(url, replica, model=model, **options) for replica, model in enumerate(models)]
     first, second = (succeeded(job.wait())[0] for job in jobs)
     assert "lr of the optimizer is 1.0 at replica 1 but 0.01 here" in first.output
-    assert "lr of the optimizer is 0.01 at replica 0 but 1.0 here" in second.output and "seed is 0" in second.output
+    assert "lr of the optimizer is 0.01 at replica 0 but 1.0 here" in second.output
     assert any("lr of the optimizer is 0.01 at the run's start" in text for text in second.warnings)
     assert "replica 1 counts 48 samples a step and rank, this one 2" in first.output
-    with pytest.warns(match="act are objects"):
-        assert main(["export", str(tmp_path), str(tmp_path / "out.ckpt")]) == 0
+    assert "made-up-token" not in second.output + "".join(second.warnings)
+    assert not [path for path in url.rglob("*.*") if path.is_file() and b"made-up-token" in path.read_bytes()]
+    saves = str(tmp_path / "saves/replica-0")
+    assert main(["export", str(url), str(tmp_path / "out.ckpt"), "--hyperparameters-from", saves]) == 0
     model = Shaped.load_from_checkpoint(tmp_path / "out.ckpt")
     assert (model.hparams.seed, model.hparams.widths) == (0, (3, 4))
     assert_identical(first.value["weights"], dict(model.state_dict()))

@@ -14,6 +14,8 @@ from tests.ranks import join_process_group, launch, run, succeeded
 from tests.replica.models import FAST, Tiny, check, parts_of, trainer_for
 from tests.samples.model import STEPS, STREAMING, Targets, pattern
 from tests.store.sites import both
+from tests.store.test_dealing import halving_by_epoch, ranks_of
+from tests.store.test_dealing import start as start_dealt
 from tests.training import assert_identical, make_trainer, reference, weights_of
 
 HERE = Path(__file__).parent
@@ -155,3 +157,10 @@ def test_a_stopped_bucket_of_format_3(tmp_path):
     first, _ = both(folder / "store", model=Targets, strategy=strategy, use_distributed_sampler=False, **resume)
     assert first["steps"] == [13]
     torch.testing.assert_close(first["weights"], load_file(HERE / "bucket-v3-final.safetensors"), rtol=0, atol=1e-6)
+
+
+def test_a_bucket_of_format_3_whose_sites_were_killed_in_the_second_of_three_dealt_epochs(tmp_path):
+    url = shutil.copytree(HERE / "bucket-v3-dealt", tmp_path / "run")
+    options = {"schedule": halving_by_epoch, "max_epochs": 3, "store": {"grace_seconds": 2, "min_replicas": 2}}
+    first, _ = ranks_of(*(start_dealt(url, replica, **options) for replica in (0, 1)))
+    assert len(first["rates"]) == 48 and first["weights"].unique().tolist() == [(1 + 0.5 + 0.25) / 2]

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import lightning as L
 import torch
+from torch.utils.data import DataLoader
 
 from lightning_diloco.store.options import StoreExchange
 from lightning_diloco.store.reading import describe_run, is_run
@@ -23,6 +24,9 @@ PATIENT = 600
 class Worked(OneWeight):
     def __init__(self, seed):
         super().__init__()
+
+    def train_dataloader(self):
+        return DataLoader(range(1200))
 
 
 class Script(L.Callback):
@@ -90,3 +94,9 @@ def die(trainer):
 
 def await_file(path, trainer=None):
     wait_until(Path(path).exists, path)
+
+
+def touch_and_await(folder, replica, trainer=None):
+    """Let two sites start their training together."""
+    (folder / f"started-{replica}").touch()
+    await_file(folder / f"started-{1 - replica}")

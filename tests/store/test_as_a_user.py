@@ -9,12 +9,15 @@ from lightning.pytorch.strategies import Strategy
 
 from lightning_diloco import load_global_weights
 from lightning_diloco.store.options import StoreExchange
-from lightning_diloco.store.reading import describe_run, read_global_weights
+from lightning_diloco.store.reading import describe_run, is_run, read_global_weights
+from tests.rigs.slurm import ENDED
+from tests.rigs.tools import wait_until
 from tests.system.commands import ROOT, run
 from tests.training import assert_identical
 
 # With a short grace time, a site that the other tests slow down would cut its round short.
 EXAMPLE = [sys.executable, "-m", "examples.two_sites", "--steps=60", "--grace-seconds=600"]
+EPOCH_BATCHES = 4000
 
 
 def assert_one_model(output, url):
@@ -56,3 +59,36 @@ def test_yaml_builds_the_exchange_and_opens_no_connection():
     exchange = parser.instantiate(config).strategy.exchange
     assert isinstance(exchange, StoreExchange)
     assert (exchange.url, exchange.replica, exchange.storage_options) == ("s3://absent/run", 1, {"anon": True})
+
+
+def submit_sites(slurm, folder, nodes):
+    resources = [f"--nodes={nodes}", "--ntasks-per-node=1", "--cpus-per-task=1"]
+    options = [
+        "--trainer.accelerator=cpu",
+        "--model.width=16",
+        f"--trainer.limit_train_batches={EPOCH_BATCHES}",
+        "--trainer.limit_val_batches=1",
+        f"--trainer.logger.init_args.save_dir={folder}/logs",
+        "--trainer.strategy.init_args.exchange.init_args.grace_seconds=8",
+    ]
+    # The test's nodes have no GPUs, and an option on the command line can't take back a request for them.
+    script = folder / "sites.sbatch"
+    script.write_text((ROOT / "examples/sites.sbatch").read_text().replace("#SBATCH --gpus-per-node", "#"))
+    return slurm.submit(*resources, script, *options, env={"RUN": folder}, cwd=ROOT)
+
+
+@pytest.mark.system
+def test_one_slurm_job_survives_a_node_and_a_later_job_joins_in(slurm, tmp_path):
+    def samples():
+        return [replica["samples"] for replica in describe_run(url, verify=False)["replicas"]] if is_run(url) else []
+
+    url = tmp_path / "store"
+    job = submit_sites(slurm, tmp_path, nodes=2)
+    wait_until(lambda: sum(map(bool, samples())) == 2 or slurm.state(job) in ENDED, "both nodes to train")
+    slurm.signal(f"{job}.1", "KILL")
+    slurm.wait_for_output(job, "going on without")
+    later = submit_sites(slurm, tmp_path, nodes=1)
+    assert [slurm.wait(job), slurm.wait(later)] == ["COMPLETED"] * 2, slurm.output(job) + slurm.output(later)
+    assert re.search(r"joined the run .* as replica [01],.*\d+ rounds", slurm.output(later), re.S)
+    assert "NOTHING WILL BE TRAINED" not in slurm.output(later)
+    assert sum(samples()) >= 0.99 * 8 * EPOCH_BATCHES and "max_epochs" in describe_run(url)["reason"]

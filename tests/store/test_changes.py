@@ -126,18 +126,15 @@ def test_a_frozen_base_that_every_site_has_is_never_moved(tmp_path):
     assert describe_run(tmp_path)["bytes"] < 50_000
     with pytest.warns(match="frozen base are left out"):
         assert read_global_weights(tmp_path).keys() == first["weights"].keys() - {"base"}
-    assert_all_fail(
-        start(tmp_path, 1, model=partial(Adapted, base_seed=1), max_steps=3).wait(), "base differ", "no site"
-    )
 
 
-def test_a_site_with_another_base_gets_the_runs_from_a_live_site(tmp_path):
-    options = {"max_steps": 3, "store": {"grace_seconds": 4, "min_replicas": 2}}
-    first = start(tmp_path, 0, ranks=2, model=Adapted, **options)
+def test_a_site_with_another_base_is_refused_and_the_run_goes_on(tmp_path):
+    options = {"max_steps": 3, "store": {"min_replicas": 2}}
+    first = start(tmp_path, 0, model=Adapted, **options)
     wait_for_step(tmp_path, 0)
-    _, second = results(first, start(tmp_path, 1, ranks=2, model=partial(Adapted, base_seed=1), **options))
-    assert torch.equal(second["weights"]["base"], Adapted(0).base)
-    assert_identical(second["weights"], read_global_weights(tmp_path))
+    other = start(tmp_path, 1, ranks=2, model=partial(Adapted, base_seed=1), **options)
+    assert_all_fail(other.wait(), "frozen base differ", "same revision")
+    results(first, start(tmp_path, 1, model=Adapted, **options))
 
 
 class Thawing(Regressor):

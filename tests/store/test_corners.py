@@ -41,15 +41,18 @@ def test_a_site_that_only_completes_the_last_sync_saves_its_result(tmp_path):
 
 
 class OwnSampler(Regressor):
+    """Its sampler knows only its own job."""
+
     def train_dataloader(self):
         return DataLoader(dataset(), batch_size=4, sampler=DistributedSampler(dataset()))
 
+    def on_train_batch_start(self, batch, _):
+        self.scored = [*getattr(self, "scored", ()), *batch[0][:, 0].tolist()]
 
-@pytest.mark.parametrize("model", [Regressor, OwnSampler])
-def test_sites_that_read_the_same_data_get_a_warning(tmp_path, model):
-    for job in [start(tmp_path, replica, model=model, max_steps=3) for replica in (0, 1)]:
-        warnings = succeeded(job.wait(60))[0].warnings
-        assert any("identical first batches" in text for text in warnings) == (model is OwnSampler)
+
+def test_sites_with_a_sampler_of_their_own_never_get_the_same_batch(tmp_path):
+    first, second = results(*(start(tmp_path, replica, model=OwnSampler, max_steps=12) for replica in (0, 1)))
+    assert len({*first["scored"], *second["scored"]}) == 96
 
 
 class ByEpoch(Regressor):
@@ -63,12 +66,15 @@ class ByEpoch(Regressor):
         return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
 
 
-def test_a_late_site_brings_its_epoch_scheduler_to_the_runs_step(tmp_path):
+# Dealt, the early site's 9 steps are one and a half epochs of the run. Reloaded, they are three epochs of its shard.
+@pytest.mark.parametrize(("reload", "rate"), [(0, 0.01 / 2), (1, 0.01 / 8)], ids=["dealt", "fixed shards"])
+def test_a_late_site_brings_its_epoch_scheduler_to_the_runs_step(tmp_path, reload, rate):
     url, options = tmp_path / "run", {"model": ByEpoch, "max_steps": 15, "store": {"grace_seconds": 1}}
+    options["reload_dataloaders_every_n_epochs"] = reload
     early = start(url, 0, actions={10: partial(await_file, tmp_path / "go")}, **options)
     wait_for_step(url, 9)
     late = start(url, 1, actions={10: partial(touch, tmp_path / "go")}, **options)
-    assert results(early, late)[1]["rates"][10] == 0.01 / 8
+    assert results(early, late)[1]["rates"][10] == rate
 
 
 def touch(path, trainer):

@@ -19,7 +19,8 @@ from lightning_diloco.store.bucket.records import MissingError, R, RunPosition, 
 
 T = TypeVar("T")
 # The kinds of file that a job can post to a sync. If a job has posted several, the last in this order counts.
-COMING, LEFT, READY = _KINDS = "coming", "left", "ready"
+# IDLE is READY with nothing to send.
+COMING, LEFT, IDLE, READY = _KINDS = "coming", "left", "idle", "ready"
 # The subfolder for the new files of a run that was migrated from version 1.
 _MIGRATED_PREFIX = "v2/"
 
@@ -122,7 +123,9 @@ class RunFiles:
         return (self._prefix + name).rstrip("/")
 
     def read(self, name: str) -> bytes | None:
-        read = self._store.read_record if name.endswith((".json", ".ready", ".need")) else self._store.read_small
+        read = (
+            self._store.read_record if name.endswith((".json", ".ready", ".idle", ".need")) else self._store.read_small
+        )
         try:
             return self._request(read, self.path(name))
         except FileNotFoundError:
@@ -208,19 +211,25 @@ class RunFiles:
         attempt = 0
         while (data := self.read(name := records.manifest_name(index, attempt))) == b"":
             attempt += 1
-        manifest = None if data is None else SyncManifest.parse(data, name)
-        if manifest and manifest.index != index:
-            raise DamagedError(f"{name} belongs to another sync")
-        return manifest
+        return None if data is None else _parse_manifest(data, name, index)
 
     def create_manifest(self, manifest: SyncManifest) -> bool:
         """Create a manifest unless another site has, and return whether this one counts."""
+        return self._create_or_read(manifest) == manifest.dump()
+
+    def settle_manifest(self, proposal: SyncManifest) -> SyncManifest | None:
+        """Like `create_manifest`, but return the manifest that counts, or None if it has been removed meanwhile."""
+        data = self._create_or_read(proposal)
+        self.require_kept(proposal.index)
+        return None if data is None else _parse_manifest(data, records.manifest_name(proposal.index), proposal.index)
+
+    def _create_or_read(self, manifest: SyncManifest) -> bytes | None:
         attempt = 0
-        while not self.create(name := records.manifest_name(manifest.index, attempt), manifest.dump()):
-            if self.read(name) != b"":
-                return False
+        while not self.create(name := records.manifest_name(manifest.index, attempt), own := manifest.dump()):
+            if (data := self.read(name)) != b"":
+                return data
             attempt += 1
-        return True
+        return own
 
     def require_kept(self, index: int) -> None:
         """Raise DamagedError if clean-up has passed sync `index`.
@@ -295,6 +304,13 @@ class RunFiles:
         self.clock.sleep(0)
 
 
+def _parse_manifest(data: bytes, name: str, index: int) -> SyncManifest:
+    manifest = SyncManifest.parse(data, name)
+    if manifest.index != index:
+        raise DamagedError(f"{name} belongs to another sync")
+    return manifest
+
+
 def _is_stray(name: str, entry: Mapping[str, Any]) -> bool:
     # An empty merged slice takes up its name, so it must be seen, and counts as a damaged attempt.
     is_meant = name.endswith((".floor", ".merged", COMING, LEFT))
@@ -310,6 +326,9 @@ def probe(store: Store, token: str) -> None:
     """Raise unless the store enforces create-if-absent writes. Without them, two sites could both decide a sync."""
     name = f"probe-{token}"
     try:
+        # Without the right to list, S3 answers a read of a missing file with "forbidden" in place of "missing".
+        with suppress(FileNotFoundError):
+            store.read_small(name)
         enforced = store.create(name, b"first") and not store.create(name, b"second")
         enforced = enforced and store.read_small(name) == b"first"
         store.remove(name)

@@ -20,6 +20,7 @@ from lightning_diloco.algorithm.schedule import Schedule
 from lightning_diloco.algorithm.settings import TUNABLE, Settings
 from lightning_diloco.migrations import upgrade_settings
 from lightning_diloco.storage.records import Count, DamagedError, Period, Record, parse_json
+from lightning_diloco.store.data.ledger import DataLedger, DataReport
 
 VERSION = 3
 RUN = "run.json"
@@ -135,12 +136,23 @@ class Marker(BucketRecord):
     stop: str = ""
     loss_sum: float = 0.0
     loss_count: Count = 0
-    # A checksum of the job's first batch, or 0 if the job's data is known to differ from the other jobs'.
+    # For data that is not dealt: a checksum of the job's first batch, or 0, and the batches read in the current pass.
     first_batch: int = 0
+    stream_position: Count = 0
     # The fields of a `Movement`, if the job measures it.
     movement: list[Any] = field(default_factory=list)
     # A checksum of the job's `Profile`.
     profile: str = ""
+    # The steps that the job has made itself since the fragment's last sync.
+    steps: Count = 0
+    data: DataReport | None = None
+    # Whether the job has come only because its data has run out. Its `stop` then counts only if the run's has too.
+    is_out_of_data: bool = False
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether the job brings nothing, and only waits to be dealt some data."""
+        return self.is_out_of_data and not self.samples
 
 
 @dataclass
@@ -160,10 +172,16 @@ class RunPlan(BucketRecord):
             raise ValueError("a setting is missing")
         options: dict[str, Any] = {name: settings.get(name) for name in names}
         Settings(**options)
-        if not 0 < settings["replicas"] <= _MOST_REPLICAS or not isinstance(settings.get("max_steps", 0), int):
-            raise ValueError(f"a run has 1 to {_MOST_REPLICAS} sites, and a whole number of steps")
+        limits = settings.get("max_steps", 0), self.max_epochs
+        if not 0 < settings["replicas"] <= _MOST_REPLICAS or not all(isinstance(limit, int) for limit in limits):
+            raise ValueError(f"a run has 1 to {_MOST_REPLICAS} sites, and a whole number of steps and epochs")
         if any(fragment >= settings["fragments"] for fragment in self.fragment_of.values()):
             raise ValueError("a parameter is in no fragment")
+
+    @property
+    def max_epochs(self) -> int:
+        """The run's limit, or -1 if it has none or doesn't deal its data."""
+        return self.settings.get("max_epochs", -1)
 
     @property
     def schedule(self) -> Schedule:
@@ -197,6 +215,10 @@ class SyncManifest(BucketRecord):
     reason: str = ""
     # The guard's history of each replica. Like `accepted`, it covers the whole run so far.
     by_replica: list[Any] = field(default_factory=list)
+    # Like `totals`, but each sync's samples are split by the members' shares in its update.
+    credits: list[float] = field(default_factory=list)
+    # None in a run whose data is not dealt.
+    ledger: DataLedger | None = None
 
     @property
     def final(self) -> bool:
@@ -206,9 +228,22 @@ class SyncManifest(BucketRecord):
     def attending(self) -> list[Marker]:
         return self.members + self.left_out
 
+    @property
+    def shares(self) -> dict[int, float]:
+        """Each member's part in the sync's update. It is weighed by its samples, and moves further with every step."""
+        weights = {member.replica: member.samples * max(1, member.steps) for member in self.members}
+        return {replica: weight / (sum(weights.values()) or 1) for replica, weight in weights.items()}
+
+    @property
+    def credits_by_replica(self) -> list[float]:
+        """The `credits` of all replicas. The syncs of a run from before there were any count by their samples."""
+        known = self.credits or self.totals
+        return [*known, *[0.0] * (len(self.totals) - len(known))]
+
     def following(self, author: int, **changes: Any) -> "SyncManifest":
         """Return the next manifest. It inherits this one's step, sync number and run-wide fields, then `changes`."""
-        kept: dict[str, Any] = {name: getattr(self, name) for name in ("totals", "tracked", "accepted", "by_replica")}
+        run_wide = "totals", "credits", "tracked", "accepted", "by_replica", "ledger"
+        kept: dict[str, Any] = {name: getattr(self, name) for name in run_wide}
         return replace(SyncManifest(self.index + 1, self.step, self.next_sync, author), **kept | changes)
 
 
@@ -276,6 +311,7 @@ class Profile(BucketRecord):
     """Settings that sites need not share, but usually should. Each value is a Python literal or a type's name."""
 
     optimizers: dict[str, str] = field(default_factory=dict)
+    # Only runs of version 2 have these. They often hold tokens, so they now stay at their site.
     hyperparameters: dict[str, str] = field(default_factory=dict)
 
 
@@ -305,7 +341,7 @@ class RunRecord(BucketRecord):
     # A digest of each parameter that was frozen at the start.
     frozen: dict[str, str]
     profile: Profile
-    # The argument of the model's constructor that takes the hyperparameters.
+    # In version 2, the argument of the model's constructor that takes the hyperparameters.
     hparams_name: str | None = None
     # The Trainer's `global_step` at the run's step 0, if known.
     first_global_step: int | None = None
@@ -340,9 +376,7 @@ class FrozenSet(BucketRecord):
 
 @dataclass
 class StateRequest(BucketRecord):
-    """Asks a live site to store the frozen parameters in the mask, or a snapshot if the mask is empty."""
-
-    parameters: Mask = ""
+    """Asks a live site to store a snapshot."""
 
 
 @dataclass
@@ -359,3 +393,5 @@ class Heartbeat(BucketRecord):
     left: bool = False
     # The figures that `inspect` shows.
     status: dict[str, Any] = field(default_factory=dict)
+    # A checksum of the job's host and working directory, by which a restarted job finds its number again.
+    origin: str = ""

@@ -57,7 +57,7 @@ class Follower:
         self._clock = site.files.clock
         self._history = History(site.files, site.transfers, ranks, state)
         self.snapshots = SnapshotWriter(site, ranks, state, incarnation)
-        self.requests = StateRequests(site)
+        self._requests = StateRequests(site)
         self._started: dict[int, _StartedSync] = {}
         self.has_joined = self._is_fallback = False
         self._answer_others: Callable[[], None] = lambda: None
@@ -290,7 +290,7 @@ class Follower:
             return any(snapshot not in tried for snapshot in self._files.snapshots(self.run))
 
         self._site.lease.note(loading=None)
-        return has_come() or self.requests.ask(StateRequest(), f"a usable snapshot ({cause})", has_come)
+        return has_come() or self._requests.ask(f"a usable snapshot ({cause})", has_come)
 
     def _fall_back(self, cause: str) -> bool:
         """Continue from the last state that can be rebuilt, because no live site has the run's exact state.
@@ -318,7 +318,7 @@ class Follower:
 
 
 class StateRequests:
-    """Asks the live sites, in turn, for a snapshot or for frozen parameters. It runs on a job's first rank.
+    """Asks the live sites, in turn, for a snapshot. It runs on a job's first rank.
 
     A request is a `.need` file in the folder of the other site's heartbeat.
     """
@@ -329,24 +329,19 @@ class StateRequests:
         self._clock = site.files.clock
         self._asked = 0
 
-    def ask(self, request: StateRequest, what: str, has_come: Callable[[], bool]) -> bool:
+    def ask(self, what: str, has_come: Callable[[], bool]) -> bool:
         """Send a request, and wait up to the grace time for `has_come`. Return False if no live site could answer."""
         site = self._site
         self._asked = self._asked + 1
         site.lease.beat()
         self._files.activity.will_wait(what)
-        others = {replica: beat for replica, beat in heartbeats(self._files).items() if replica != site.replica}
-        # A site that is still joining may soon have frozen parameters to give, but it can't write a snapshot.
-        living = living_sites(
-            self._clock,
-            {r: beat for r, beat in others.items() if beat.has_state or request.parameters},
-            partial(heartbeats, self._files),
-        )
+        others = {r: beat for r, beat in heartbeats(self._files).items() if r != site.replica and beat.has_state}
+        living = living_sites(self._clock, others, partial(heartbeats, self._files))
         if has_come() or not living:
             return has_come()
-        helpers = sorted(replica for replica in living if others[replica].has_state) or sorted(living)
+        helpers = sorted(living)
         name = f"replicas/{helpers[self._asked % len(helpers)]:d}/{site.replica:d}.need"
-        self._files.write(name, request.dump())
+        self._files.write(name, StateRequest().dump())
         deadline = self._clock.now() + site.options.grace
         waits = poll_intervals(site.lease.period)
         while not has_come() and self._clock.now() < deadline:

@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
-from itertools import count
 from typing import Any
 
 from typing_extensions import override
@@ -17,6 +16,10 @@ from lightning_diloco.store.bucket.files import RunFiles
 from lightning_diloco.store.bucket.records import Heartbeat, StateRequest
 
 Heartbeats = dict[int, Heartbeat]
+
+
+class NumberTakenError(ValueError):
+    """A live job has this replica number."""
 
 
 def heartbeat_name(replica: int, incarnation: int) -> str:
@@ -73,14 +76,14 @@ class SiteLease(Lease):
 
     def acquire(self) -> None:
         older, seen = newest_heartbeat(self._files, self._replica)
-        if seen is not None and not seen.left and self._is_alive(older, seen):
+        # A heartbeat with this job's token is that with which it has reserved the number.
+        if seen is not None and not seen.left and seen.token != self._beat.token and self._is_alive(older, seen):
             raise self._taken_error()
-        taken = self._files.names(f"replicas/{self._replica:d}", r"(\d+)\.json", with_empty=True)
-        empty = {int(match[1]) for match in taken} - set(incarnations(self._files, self._replica))
-        own = next(number for number in count(older + 1) if number not in empty)
-        name = heartbeat_name(self._replica, own)
-        if not self._files.create(name, self._beat.dump()):
-            raise self._taken_error()
+        own = older + 1
+        while not self._files.create(name := heartbeat_name(self._replica, own), self._beat.dump()):
+            if self._files.read(name) != b"":  # an empty file is a stray one, and the next name counts
+                raise self._taken_error()
+            own += 1
         *earlier, newest = incarnations(self._files, self._replica) or [0]
         if newest != own:
             raise self._taken_error()
@@ -139,8 +142,8 @@ class SiteLease(Lease):
                     self.requests.append(request)
             self._files.remove(name)
 
-    def _taken_error(self) -> ValueError:
-        return ValueError(
+    def _taken_error(self) -> NumberTakenError:
+        return NumberTakenError(
             f"Replica {self._replica} of {self._files.store.url()} belongs to another job, which is alive. "
-            "Give each job its own `replica` number, or stop the other one first."
+            "Give each job its own `replica` number or none, or stop the other one first."
         )

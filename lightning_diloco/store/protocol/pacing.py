@@ -100,7 +100,7 @@ class Pacer:
         """
         idle = self._clock.now() - self._idle_since
         last, plan = self._site.head
-        fastest = min((marker.pace for marker in last.attending), default=0.0)
+        fastest = min((marker.pace for marker in last.attending if not marker.is_idle), default=0.0)
         # During the opening, syncs are closer together than usual.
         steps = min(self._steps_per_sync, plan.schedule.step_of(last.next_sync) - last.step)
         return min(max(fastest * steps / 2 - idle, idle / 8, 0.01), self._grace / 4, 5)

@@ -14,7 +14,7 @@ from lightning_diloco.engine.members import choose_members
 from lightning_diloco.storage.clock import poll_intervals
 from lightning_diloco.storage.records import DamagedError
 from lightning_diloco.store.bucket import records
-from lightning_diloco.store.bucket.files import COMING, LEFT, READY, RunFiles, SyncListing
+from lightning_diloco.store.bucket.files import COMING, IDLE, LEFT, READY, RunFiles, SyncListing
 from lightning_diloco.store.bucket.records import (
     DAMAGED,
     DIFFERENT,
@@ -25,6 +25,7 @@ from lightning_diloco.store.bucket.records import (
     SyncManifest,
 )
 from lightning_diloco.store.bucket.slices import union
+from lightning_diloco.store.protocol.accounts import settle_data, with_totals
 from lightning_diloco.store.protocol.lease import SiteLease
 from lightning_diloco.store.protocol.transfers import SliceTransfers
 
@@ -94,7 +95,7 @@ class Site:
             return None
         self.lease.check()
         self._will_wait("the store")
-        self.files.write(self._post(index, READY), marker.dump())
+        self.files.write(self._post(index, IDLE if marker.is_idle else READY), marker.dump())
         with self.files.activity.timing("waiting"):
             return self.decide(index, marker)
 
@@ -106,15 +107,12 @@ class Site:
         """
         last = self.head
         markers = self._await_markers(index, own)
-        manifest = None
-        if markers:
-            if (proposal := self._propose(last, markers, verified)) is None:
-                return None
-            manifest = proposal if self.files.create_manifest(proposal) else None
-        if manifest is None:
+        if not markers:
             manifest = self.files.manifest(index)
+        elif proposal := self._propose(last, markers, verified):
+            manifest = self.files.settle_manifest(proposal)
         else:
-            self.files.require_kept(index)
+            return None
         if manifest is None:
             raise DamagedError(f"{records.manifest_name(index)} is missing")
         self.advance_to(last.after(manifest))
@@ -194,17 +192,19 @@ class Site:
             posts = self.files.posts(index)
             if posts.decided or (polls % 4 == 0 and self.files.floor() > index):
                 break
-            ready = posts.of_kind(READY)
+            ready = dict(sorted((posts.of_kind(READY) | posts.of_kind(IDLE)).items()))
             absent = self._expected(index, posts) - ready.keys()
+            # An idle site comes early. The others are late only after they have had the time for their round.
+            patience = self._grace + (0 if posts.of_kind(READY) else self._round_seconds())
             if len(ready) < needed:
                 self._will_wait(f"more replicas: only {sorted(ready)} are ready, and `min_replicas` is {needed}")
-            elif absent and now < (deadline := min(deadline, now + self._grace)):
+            elif absent and now < (deadline := min(deadline, now + patience)):
                 self._will_wait(f"replicas {sorted(absent)}", deadline - now)
                 pause = min(pause, deadline - now)
             else:
                 self.transfers.give_up_on(absent)
                 self._will_wait("the store")
-                return list(self._clock.map(partial(self._marker, index, own), ready.items()))
+                return list(self._clock.map(partial(self._marker, index, own, posts), ready))
             self._clock.sleep(pause)
         self._will_wait("the store")
         return []
@@ -218,11 +218,18 @@ class Site:
         overdue_replicas = {replica for replica, at in list(self.transfers.overdue.items()) if at == index - 1}
         return (staying - overdue_replicas) | posts.of_kind(COMING).keys()
 
-    def _marker(self, index: int, own: Marker, job: tuple[int, int]) -> Marker:
-        marker = own if job == (own.replica, own.incarnation) else None
+    def _round_seconds(self) -> float:
+        """Estimate how long the fastest site trains between the last sync and the next."""
+        last, plan = self.head
+        fastest = min((marker.pace for marker in last.attending if marker.pace), default=0.0)
+        return fastest * max(0, plan.schedule.step_of(last.next_sync) - last.step)
+
+    def _marker(self, index: int, own: Marker, posts: SyncListing, replica: int) -> Marker:
+        incarnation, kind = posts.latest[replica]
+        marker = own if (replica, incarnation) == (own.replica, own.incarnation) else None
         with suppress(DamagedError):
-            marker = marker or self.files.record(Marker, records.post_name(index, *job, READY))
-        return marker or Marker(*job, 0, exclusion=DAMAGED)
+            marker = marker or self.files.record(Marker, records.post_name(index, replica, incarnation, kind))
+        return marker or Marker(replica, incarnation, 0, exclusion=DAMAGED)
 
     def _propose(self, head: RunPosition, markers: list[Marker], verified: str) -> SyncManifest | None:
         """Build the sync's manifest. Return None if no state has a majority and none is verified."""
@@ -248,9 +255,9 @@ class Site:
         outliers = choose_members(guard, fragment, step, movements, diverged, len(markers)).outliers
         markers = [replace(marker, exclusion=OUTLIER) if marker.replica in outliers else marker for marker in markers]
 
+        ledger, markers = settle_data(head, markers)
         members = [marker for marker in markers if not marker.exclusion]
-        samples = {member.replica: member.samples for member in members}
-        return last.following(
+        manifest = last.following(
             self.replica,
             step=step,
             next_sync=last.next_sync + 1,
@@ -258,11 +265,12 @@ class Site:
             base=base,
             members=members,
             left_out=[marker for marker in markers if marker.exclusion],
-            totals=[total + samples.get(replica, 0) for replica, total in enumerate(last.totals)],
             tracked=union(last.tracked, *(member.moved for member in members)),
             accepted=[[number, *sizes] for number, sizes in guard.accepted.items()],
             by_replica=[[*key, *sizes] for key, sizes in guard.by_replica.items()],
+            ledger=ledger,
         )
+        return with_totals(manifest)
 
     def _post(self, index: int, kind: str) -> str:
         return records.post_name(index, self.replica, self.lease.incarnation, kind)

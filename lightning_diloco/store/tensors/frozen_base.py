@@ -1,7 +1,6 @@
-"""The parameters that were frozen when a run began. Sites compare their digests, and transfer only what differs."""
+"""The parameters that were frozen when a run began. Sites compare their digests, and transfer only small ones."""
 
 from collections.abc import Collection, Sequence
-from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 
@@ -22,8 +21,8 @@ from lightning_diloco.store.tensors.local_state import real_shard
 from lightning_diloco.store.tensors.routing import Router
 from lightning_diloco.weights.global_weights import GlobalWeights
 
-# Frozen parameters up to this total size are stored when the run begins.
-# That costs less than a request for them, and lets `export` give the whole model.
+# Frozen parameters up to this total size are stored when the run begins, and every site takes them, as DDP's ranks take
+# rank 0's. They are likely to be drawn at random. Larger ones are a base model, which each site must load itself.
 SMALL_BYTES = MB
 
 
@@ -42,8 +41,6 @@ class FrozenBase:
         self._ranks = ranks
         self._job = (site.replica, incarnation)
         self.digest = DIGEST
-        self._serial = 0
-        self._uploaded: set[str] = set()
 
     def digests(self, names: Collection[str]) -> dict[str, str]:
         def part_of(item: LocalParameter) -> Part:
@@ -56,21 +53,12 @@ class FrozenBase:
         """Return the names of the frozen parameters whose values at this site differ from the run's."""
         return {name for name, digest in self.digests(run.frozen.keys() & names).items() if digest != run.frozen[name]}
 
-    def upload_if_small(self, run: RunRecord) -> None:
-        size = sum(self._model.size(name) * self._model.dtypes[name].to_real().itemsize for name in run.frozen)
-        if size <= SMALL_BYTES:
-            self._ranks.wait(self.upload(run, run.frozen.keys()))
+    def is_small(self, run: RunRecord) -> bool:
+        sizes = (self._model.size(name) * self._model.dtypes[name].to_real().itemsize for name in run.frozen)
+        return sum(sizes) <= SMALL_BYTES
 
-    def upload(self, run: RunRecord, names: Collection[str]) -> "Future[None] | None":
-        """Start to upload the named parameters that still have the run's values here and are not uploaded yet.
-
-        Return the upload's future, or None if there is nothing to upload.
-        """
-        names = set(names) - self._uploaded - self.lacking(run, names)
-        if not names:
-            return None
-        self._uploaded = self._uploaded | names
-        self._serial = self._serial + 1
+    def upload(self, names: Collection[str]) -> None:
+        """Store the frozen parameters of a run that this site has begun."""
         transfers = self._site.transfers
         held = self._held(names)
         spool = DiskSpool()
@@ -81,14 +69,10 @@ class FrozenBase:
         def read(position: int, where: slice, out: Tensor) -> None:
             out.copy_(local_reals(held[position].parameter).reshape(-1)[where])
 
-        def upload() -> None:
-            transfers.upload(record.folder, spool)
-            if self._ranks.rank == 0 and transfers.await_uploads(record.folder, len(slices), lambda: False):
-                self._site.files.write(f"{record.folder}.json", record.dump())
-
         router.gather_into(spool, slices, read)
-        record = FrozenSet(*self._job, self._serial, mask, len(slices))
-        return self._ranks.clock.submit(upload)
+        record = FrozenSet(*self._job, 1, mask, len(slices))
+        self._ranks.on_each(partial(transfers.upload, record.folder, spool))
+        self._ranks.on_first(partial(self._site.files.write, f"{record.folder}.json", record.dump()))
 
     def stored(self) -> list[FrozenSet]:
         """List the sets of frozen parameters in the store. Not collective."""

@@ -41,8 +41,10 @@ class LazyFetcher(_PrefetchDataFetcher):
         if not self._is_open and not self.done:
             self._is_open = True
             consumed = self.fetched
+            length = self.length  # a site sets it by the batches that it has left
             self._open_with(self._track(self.combined_loader.flattened, consumed > 0, self.length is None))
             self.fetched += consumed
+            self.length = length
             if self.length is None:
                 try:
                     self.batches.append(super(_PrefetchDataFetcher, self).__next__())

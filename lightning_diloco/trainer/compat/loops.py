@@ -11,8 +11,9 @@ from typing_extensions import override
 
 from lightning_diloco.patches import Patch, overriding, replaced
 from lightning_diloco.trainer.compat.fetcher import LazyFetcher
-from lightning_diloco.trainer.compat.trainer_state import train_loaders, validates_by_clock
+from lightning_diloco.trainer.compat.trainer_state import can_stop_early, train_loaders, validates_by_clock
 from lightning_diloco.trainer.fit import Fit
+from lightning_diloco.trainer.lockstep import is_last_epoch
 from lightning_diloco.trainer.namespaces import in_both_namespaces
 
 # The classes below are mixins, and have these bases only for type checking.
@@ -44,7 +45,7 @@ class FitLoop(_FitLoop):
 
         Lightning has restored its counters by now. If nothing is left to train, Lightning calls no hook at all.
         """
-        self.fit.before_training()
+        self.fit.before_training(has_loaders=self._combined_loader is not None)
         super().run()
         self.fit.after_loops()
 
@@ -64,6 +65,7 @@ class FitLoop(_FitLoop):
     def on_advance_end(self) -> None:
         with self.fit.epoch_end():
             super().on_advance_end()
+        self.fit.before_next_epoch()
 
     @override
     def on_save_checkpoint(self) -> dict[str, Any]:
@@ -133,11 +135,28 @@ class EpochLoop(_TrainingEpochLoop):
     def _should_check_val_fx(self, data_fetcher: _DataFetcher) -> bool:
         if self._must_validate:
             return True
+        if self.fit.site and (is_due := self.fit.site.is_validation_due()) is not None:
+            is_stopping = self.trainer.should_stop and can_stop_early(self.trainer)
+            return self._should_check_val_epoch() and (is_due or is_stopping)
         if not validates_by_clock(self.trainer):
             return super()._should_check_val_fx(data_fetcher)
         # A sync carries the request of any rank whose time is up.
         with Patch.VALIDATION_CLOCK.replace(self.trainer, -math.inf if self.fit.is_validation_agreed else math.inf):
             return super()._should_check_val_fx(data_fetcher)
+
+    @override
+    def _num_ready_batches_reached(self) -> bool:
+        """Let an epoch of dealt data have more batches than `num_training_batches`, or fewer."""
+        if self.fit.site and self.fit.site.epochs:
+            return self.batch_progress.is_last_batch
+        return super()._num_ready_batches_reached()
+
+    @override
+    def update_lr_schedulers(self, interval: str, update_plateau_schedulers: bool) -> None:
+        """Leave out the steps that a site makes after the batch's syncs, when it knows how far the run is."""
+        epochs = self.fit.site.epochs if self.fit.site and not update_plateau_schedulers else None
+        if not (epochs and (epochs.schedules_by_data if interval == "step" else is_last_epoch(self.trainer))):
+            super().update_lr_schedulers(interval, update_plateau_schedulers)
 
     @override
     def _broadcast_sigterm_tensor(self) -> None:

@@ -2,12 +2,16 @@
 
 import math
 import time
-from collections.abc import Iterator
+import warnings
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from torch.utils.data import DistributedSampler
+
+from lightning_diloco.trainer.compat.fetcher import LazyFetcher
 
 
 def fresh_metrics(trainer: Trainer) -> dict[str, torch.Tensor]:
@@ -129,25 +133,91 @@ def is_validation_due_by_clock(trainer: Trainer) -> bool:
     return interval is not None and time.monotonic() - getattr(trainer, "_last_val_time", math.inf) >= interval
 
 
-def skip_steps(trainer: Trainer, count: int) -> None:
-    """Advance `global_step` and the schedulers, as if `count` steps had been trained."""
+def skip_steps(trainer: Trainer, count: int, intervals: Collection[str] = ("step", "epoch")) -> None:
+    """Advance `global_step` and the schedulers of these intervals, as if `count` steps had been trained."""
     loop = trainer.fit_loop.epoch_loop
     module = trainer.lightning_module
     if module.automatic_optimization:
         loop.automatic_optimization.optim_progress.optimizer.step.increment_by(count)
     else:
         loop.manual_optimization.optim_step_progress.increment_by(count * len(trainer.optimizers))
-    for step in range(loop._batches_that_stepped + 1, loop._batches_that_stepped + count + 1):
-        for config in trainer.lr_scheduler_configs:
-            if config.interval == "step" and not config.reduce_on_plateau and step % config.frequency == 0:
-                module.lr_scheduler_step(config.scheduler, None)
+    if "step" in intervals:
+        step_schedulers(trainer, range(loop._batches_that_stepped + 1, loop._batches_that_stepped + count + 1))
     loop._batches_that_stepped += count
-    if module.automatic_optimization and 0 < trainer.num_training_batches < math.inf:
+    if "epoch" in intervals and module.automatic_optimization and 0 < trainer.num_training_batches < math.inf:
         epochs = trainer.global_step // math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
         for config in trainer.lr_scheduler_configs:
             if config.interval == "epoch" and not config.reduce_on_plateau:
                 for _ in range(getattr(config.scheduler, "last_epoch", epochs), epochs // config.frequency):
                     module.lr_scheduler_step(config.scheduler, None)
+
+
+def step_schedulers(trainer: Trainer, steps: range) -> None:
+    """Step the schedulers that go by steps, as they would after each of these steps."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler.step\(\)` before")
+        for step in steps:
+            for config in trainer.lr_scheduler_configs:
+                if config.interval == "step" and not config.reduce_on_plateau and step % config.frequency == 0:
+                    trainer.lightning_module.lr_scheduler_step(config.scheduler, None)
+
+
+def step_epoch_schedulers(trainer: Trainer) -> None:
+    trainer.fit_loop.epoch_loop._update_learning_rates("epoch", update_plateau_schedulers=False)
+
+
+def skip_epoch(trainer: Trainer) -> None:
+    epochs: Any = trainer.fit_loop.epoch_progress
+    for tracker in (epochs.total, epochs.current):
+        tracker.ready = tracker.started = tracker.processed = tracker.completed = tracker.processed + 1
+
+
+def is_in_epoch(trainer: Trainer) -> bool:
+    epochs: Any = trainer.fit_loop.epoch_progress.current
+    return epochs.started > epochs.processed
+
+
+def start_epoch_counters(trainer: Trainer) -> None:
+    """Reset the count of an epoch's batches, a little sooner than Lightning does."""
+    trainer.fit_loop.epoch_loop.batch_progress.reset_on_run()
+
+
+def was_batch_skipped(trainer: Trainer) -> bool:
+    """Return whether `on_train_batch_start` has ended the epoch."""
+    progress: Any = trainer.fit_loop.epoch_loop.batch_progress.current
+    return progress.started < progress.ready
+
+
+def set_batches_left(trainer: Trainer, count: int) -> None:
+    """Make the fetcher end the epoch after so many more batches."""
+    fetcher: Any = trainer.fit_loop._data_fetcher
+    fetcher.length = fetcher.fetched + count
+    fetcher.done = not count
+
+
+def close_epoch(trainer: Trainer) -> None:
+    trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = True
+
+
+def reopen_epoch(trainer: Trainer) -> None:
+    """Go on after what seemed the epoch's last batch. That batch has ended an accumulation, so a new one must begin."""
+    batches = batches_this_epoch(trainer)
+    set_batches_this_epoch(trainer, batches + -batches % trainer.accumulate_grad_batches)
+    trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = False
+
+
+def has_tracked_fetcher(trainer: Trainer) -> bool:
+    return isinstance(trainer.fit_loop._data_fetcher, LazyFetcher)
+
+
+def injects_samplers(trainer: Trainer) -> bool:
+    return trainer._accelerator_connector.use_distributed_sampler
+
+
+def has_sampler_for(trainer: Trainer, shard: tuple[int, int]) -> bool:
+    """Return whether every training loader has a `DistributedSampler` for this shard."""
+    samplers = (getattr(loader, "sampler", None) for loader in train_loaders(trainer))
+    return all(isinstance(each, DistributedSampler) and (each.rank, each.num_replicas) == shard for each in samplers)
 
 
 def set_up_data_again(trainer: Trainer, loop: str = "train") -> None:

@@ -16,8 +16,11 @@ from torch.utils.data import DataLoader
 from lightning_diloco.checkpoint import random_state
 from lightning_diloco.comm.checksums import checksum
 from lightning_diloco.patches import Patch
+from lightning_diloco.store.data.noise import mixed_seed
+from lightning_diloco.store.data.streams import StreamTurns
 from lightning_diloco.trainer.compat.fetcher import drawing_order_once
 from lightning_diloco.trainer.resume.samplers import SamplerState, State, samplers_in
+from lightning_diloco.trainer.sites.loader import DealtLoader
 
 _END = object()
 
@@ -94,10 +97,21 @@ class TrackedLoader:
     """Wraps a loader and tracks its position.
 
     `saved` is an earlier `state()` to continue from. Only its "yielded" entry is required.
+    At a site, `replica` sets the loader's workers apart from other sites', and `turns` picks the batches to yield.
     """
 
-    def __init__(self, loader: Any, device: torch.device, saved: dict[str, Any] | None, samplers: SamplerState) -> None:
+    def __init__(
+        self,
+        loader: Any,
+        device: torch.device,
+        saved: dict[str, Any] | None,
+        samplers: SamplerState,
+        replica: int = 0,
+        turns: StreamTurns | None = None,
+    ) -> None:
         self.loader = loader
+        self._replica = replica
+        self._turns = turns
         self._samplers = samplers
         self._samplers_at_start: State = {}
         self._device = device
@@ -130,14 +144,24 @@ class TrackedLoader:
             batch = self._continue_pass(saved)
         else:
             batch = self._start_next_pass(saved)
-        while batch is not _END:
-            self._yielded += 1
-            yield batch
+        if self._turns:
+            self._turns.start_pass(self._yielded)
+        while batch is not _END and (own := self._take(batch)):
+            yield own[0]
             self._before_read_ahead = self._snapshot() if self.reads_ahead and is_stateful(self.loader) else None
             batch = _END if self._iterator is None else next(self._iterator, _END)
         self._iterator = None
         if self._before_read_ahead is not None:
             self._before_read_ahead["complete"] = True
+
+    def _take(self, batch: Any) -> list[Any]:
+        if self._turns is None:
+            self._yielded += 1
+            return [batch]
+        self._turns.position = self._yielded
+        own = self._turns.take(chain([batch], () if self._iterator is None else self._iterator))
+        self._yielded = self._turns.position
+        return own
 
     def state(self, may_end_pass: bool) -> dict[str, Any]:
         """Return the position after the last batch that was trained on.
@@ -163,6 +187,7 @@ class TrackedLoader:
         """Give the loader a separate generator for its workers' seeds, so that every pass makes exactly one draw."""
         if isinstance(self.loader, DataLoader):
             seed = int(torch.empty((), dtype=torch.int64).random_(generator=self.loader.generator))
+            seed = mixed_seed(seed, self._replica) if self._replica else seed
             undo.enter_context(Patch.LOADER_GENERATOR.replace(self.loader, torch.Generator().manual_seed(seed)))
             undo.enter_context(drawing_order_once(self.loader))
 
@@ -262,6 +287,10 @@ class DataPosition:
         self._samplers: list[SamplerState] = []
         # The saved state of each loader, until `track` hands it to that loader's `TrackedLoader`.
         self._saved: list[dict[str, Any]] = []
+        # A site sets its number, and one of the other two.
+        self.replica = 0
+        self.dealt: DealtLoader | None = None
+        self.stream_turns: StreamTurns | None = None
         # True from a reload until the first batch of the new loaders is drawn.
         self._is_reloaded = False
 
@@ -286,6 +315,8 @@ class DataPosition:
         self._saved = []
 
     def track(self, loaders: list[Any], continues: bool, reads_ahead: bool) -> list[Any]:
+        if self.dealt is not None:
+            return [self.dealt]
         self._is_reloaded = False
         if not self._tracks(loaders):
             if self._saved and len(self._saved) != len(loaders):
@@ -294,7 +325,7 @@ class DataPosition:
                     "now. Pass the same loaders, or start a new run from `load_global_weights`."
                 )
             self._tracked = [
-                TrackedLoader(loader, self.device, saved, samplers)
+                TrackedLoader(loader, self.device, saved, samplers, self.replica, self.stream_turns)
                 for loader, saved, samplers in zip_longest(loaders, self._saved, self._samplers)
             ]
             self._saved = []
@@ -306,6 +337,8 @@ class DataPosition:
         return [id(loader) for loader in loaders] == [id(tracked.loader) for tracked in self._tracked]
 
     def state(self, may_end_pass: bool = True) -> list[dict[str, Any]]:
+        if self.dealt is not None:
+            return [self.dealt.state()]
         if self._is_reloaded:
             return [{"yielded": 0, "samplers": samplers.changes()} for samplers in self._samplers]
         return self._saved or [tracked.state(may_end_pass) for tracked in self._tracked]

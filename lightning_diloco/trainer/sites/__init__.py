@@ -1,0 +1,1 @@
+"""Makes a site's Trainer follow the run: its data, its epochs, its schedules and its validations."""
