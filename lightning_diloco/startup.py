@@ -24,7 +24,7 @@ from lightning_diloco.replica.agreement import require_same
 from lightning_diloco.replica.layout import Layout
 from lightning_diloco.replica.placement import LocalParameter, align, private_names
 from lightning_diloco.store.options import StoreExchange
-from lightning_diloco.store.transport import StoreTransport
+from lightning_diloco.store.transport import SiteData, StoreTransport
 from lightning_diloco.tuning.tuner import MeasuringTuner
 from lightning_diloco.weights.frozen import OptimizedParameters
 
@@ -63,6 +63,7 @@ def build_loop(
     settings: Settings,
     store: StoreExchange | None,
     front_end: FrontEnd,
+    site_data: SiteData | None = None,
 ) -> Loop:
     """Build the outer loop and its transport. Every rank must call this.
 
@@ -72,7 +73,9 @@ def build_loop(
     def build_transport(settings: Settings) -> Transport:
         if store is None:
             return CollectiveTransport(model, parameters, groups, settings)
-        return StoreTransport(store, model, parameters, optimizers, groups, settings, front_end)
+        return StoreTransport(
+            store, model, parameters, optimizers, groups, settings, front_end, site_data or SiteData()
+        )
 
     gather_or_raise(groups.world, lambda: check_optimizers(optimizers, model, [item.parameter for item in parameters]))
     private = private_names(model, front_end.broadcast_buffers)

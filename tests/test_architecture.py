@@ -10,7 +10,7 @@ PACKAGE = ROOT / "lightning_diloco"
 # A package may import those in later rows.
 ROWS = [
     {"trainer", "fabric", "command", "outer_loop", "registration"},
-    {"startup"},
+    {"startup", "noise"},
     {"checkpoint", "tuning"},
     {"collective", "store"},
     {"engine"},

@@ -2,13 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from lightning_diloco.engine.meetings import Flag
-
-if TYPE_CHECKING:
-    from lightning_diloco.store.data.assignment import Assignment
-    from lightning_diloco.store.data.streams import StreamTurns
 
 # Returns what this rank currently asks of the others, such as a stop or a save.
 Requests = Callable[[], Flag]
@@ -27,9 +22,6 @@ class FrontEnd:
     steps_left: Callable[[], int | None] = lambda: None
 
     # Only sites need the fields below.
-    # Of these two, the first is set if the run can deal the program's data, and the second if it has any other loader.
-    assignment: "Assignment | None" = None
-    stream_turns: "StreamTurns | None" = None
     # The Trainer's `global_step` at the loop's step 0, or None if the two count differently.
     first_global_step: Callable[[], int | None] = lambda: None
     # Whether the loop's state comes from a checkpoint.

@@ -26,14 +26,15 @@ from lightning_diloco.fabric.evaluation import Evaluations
 from lightning_diloco.fabric.meetings import ON_UNEVEN, CatchUpToSave, explaining_mismatch, meet_in_replica
 from lightning_diloco.fabric.signals import handlers_deferred
 from lightning_diloco.fabric.tracking import StepCount, TrackedObjects
+from lightning_diloco.noise import seed_for_site
 from lightning_diloco.patches import do_nothing, replaced
 from lightning_diloco.replica.layout import Layout
 from lightning_diloco.replica.placement import private_names
 from lightning_diloco.replica.replica import Replica
 from lightning_diloco.startup import build_loop
-from lightning_diloco.store.data.noise import seed_for_site
 from lightning_diloco.store.data.streams import StreamTurns
 from lightning_diloco.store.options import StoreExchange
+from lightning_diloco.store.transport import SiteData
 
 
 class FabricRun:
@@ -186,11 +187,16 @@ class FabricRun:
         gather_or_raise(self.groups.world, lambda: replica.adopt_optimizers(self._inner))
         if replica.is_sharded or self.groups.tensor.size > 1:
             replica.connect()
-        front_end = FrontEnd(
-            gives_all_optimizers=True, broadcast_buffers=self.layout.broadcast_buffers, stream_turns=self.stream_turns
-        )
+        front_end = FrontEnd(gives_all_optimizers=True, broadcast_buffers=self.layout.broadcast_buffers)
         loop = build_loop(
-            model, replica.parameters, list(self._inner), self.groups, self.settings, self.store, front_end
+            model,
+            replica.parameters,
+            list(self._inner),
+            self.groups,
+            self.settings,
+            self.store,
+            front_end,
+            SiteData(stream_turns=self.stream_turns),
         )
         self._follow(loop)
         self._evaluations.begin_loop()

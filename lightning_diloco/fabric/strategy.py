@@ -30,6 +30,7 @@ from lightning_diloco.fabric.compat import OpenFabricStrategy, adopt_classes, ca
 from lightning_diloco.fabric.run import FabricRun
 from lightning_diloco.fabric.site import taking_turns
 from lightning_diloco.fabric.wrapper import ReplicaModule, unwrapped
+from lightning_diloco.noise import keep_order_common, mixed_seed
 from lightning_diloco.patches import Patch, overriding
 from lightning_diloco.replica.ddp import unknown_options
 from lightning_diloco.replica.layout import SHARDED, Layout
@@ -37,7 +38,6 @@ from lightning_diloco.replica.replica import Replica
 from lightning_diloco.replica.ties import tied_attributes
 from lightning_diloco.replica.zero1 import ZeRO1
 from lightning_diloco.startup import connect_ranks
-from lightning_diloco.store.data.noise import keep_order_common, mixed_seed
 from lightning_diloco.store.numbering import numbered
 from lightning_diloco.store.options import StoreExchange, check_exchange
 from lightning_diloco.strategy_names import register_names

@@ -14,6 +14,7 @@ from lightning_diloco.store import version1, version2
 from lightning_diloco.store.bucket.files import RunFiles, probe
 from lightning_diloco.store.bucket.records import FrozenSet, Profile, RunPlan, RunPosition, RunRecord
 from lightning_diloco.store.bucket.slices import RunModel
+from lightning_diloco.store.data.assignment import Assignment
 from lightning_diloco.store.data.ledger import DataLedger
 from lightning_diloco.store.options import StoreExchange
 from lightning_diloco.store.protocol.admission import Admission, first_manifest
@@ -38,7 +39,14 @@ class Joining:
     """
 
     def __init__(
-        self, site: Site, ranks: SingleRank, weights: GlobalWeights, groups: Groups, settings: Settings, step: int
+        self,
+        site: Site,
+        ranks: SingleRank,
+        weights: GlobalWeights,
+        groups: Groups,
+        settings: Settings,
+        step: int,
+        assignment: Assignment | None,
     ) -> None:
         self._site = site
         self._ranks = ranks
@@ -46,6 +54,7 @@ class Joining:
         self._groups = groups
         self.settings = settings
         self._step = step
+        self._assignment = assignment
         self.has_begun_run = False
         self._optimizer = weights.rule.optimizer
         self.local_state = LocalState(weights, groups)
@@ -62,7 +71,7 @@ class Joining:
             self.settings = self.settings.with_saved_rule(run_settings)
         settings = {name: getattr(self.settings, name) for name in _SHARED} | self.settings.rule_options()
         settings |= {"replicas": store.expected_replicas, **shared}
-        self._assignment = assignment = front_end.assignment
+        assignment = self._assignment
         if assignment:
             settings["max_epochs"] = assignment.max_epochs
         own = RunPlan(settings, dict(weights.fragment_of), self.settings.outer_bucket_mb or 8)

@@ -32,6 +32,8 @@ from lightning_diloco.storage.folder import Folder
 from lightning_diloco.store.bucket.files import RunFiles
 from lightning_diloco.store.bucket.records import DIFFERENT, DIVERGED, EMPTY, OUTLIER, Marker, RunPosition
 from lightning_diloco.store.bucket.spool import Spool
+from lightning_diloco.store.data.assignment import Assignment
+from lightning_diloco.store.data.streams import StreamTurns
 from lightning_diloco.store.joining import Joining
 from lightning_diloco.store.numbering import job_origin
 from lightning_diloco.store.options import StoreExchange
@@ -46,6 +48,15 @@ from lightning_diloco.tasks import Cancelled
 from lightning_diloco.weights.global_weights import GlobalWeights
 from lightning_diloco.weights.merging import NamedTensors
 from lightning_diloco.weights.segment import Ownership
+
+
+@dataclass(frozen=True)
+class SiteData:
+    """How a site shares the training data with the others. A program whose loaders are unknown sets neither field."""
+
+    # Set if the run can deal the data.
+    assignment: Assignment | None = None
+    stream_turns: StreamTurns | None = None
 
 
 @dataclass(frozen=True)
@@ -70,6 +81,7 @@ class StoreTransport:
         groups: Groups,
         settings: Settings,
         front_end: FrontEnd,
+        data: SiteData,
     ) -> None:
         if len(set(groups.world.gather_objects((store.replica, store.replicas)))) > 1:
             raise ValueError("The ranks of this job differ in `replica` or `replicas`. They number jobs, not ranks.")
@@ -80,8 +92,8 @@ class StoreTransport:
         self._store = store
         self.replica = store.number
         self.replicas = store.expected_replicas
-        self._assignment = front_end.assignment
-        self._stream_turns = front_end.stream_turns
+        self._assignment = data.assignment
+        self._stream_turns = data.stream_turns
         self._has_begun_run = False
         self._schedule = settings.schedule
         # An upload is encoded as soon as its sync starts, so overlap needs no second copy of the pseudo-gradient.
@@ -114,7 +126,7 @@ class StoreTransport:
         profile = profile_of(self._optimizers, is_fresh)
         self._site_log = SiteLog(self._site, profile)
         self._ranks.begin_waiting(Flag.PREEMPT)  # a requeue doesn't end this wait, because its save needs a step
-        joining = Joining(self._site, self._ranks, self.weights, self._groups, self.settings, step)
+        joining = Joining(self._site, self._ranks, self.weights, self._groups, self.settings, step, self._assignment)
         changed = joining.enter(self._store, settings, profile, self._front_end)
         self.settings = joining.settings
         self._schedule = joining.settings.schedule

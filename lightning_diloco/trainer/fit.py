@@ -208,6 +208,7 @@ class Fit:
             self._settings,
             self._store,
             self._front_end(),
+            self.site.data if self.site else None,
         )
         self._until_return.callback(loop.close)
         if source:
@@ -228,8 +229,6 @@ class Fit:
             # Where `configure_optimizers` returns None, Lightning puts in an optimizer without parameters.
             gives_all_optimizers=any(map(parameters_of, trainer.optimizers)),
             broadcast_buffers=self._replica.layout.broadcast_buffers,
-            assignment=self.site.assignment if self.site else None,
-            stream_turns=self.site.stream_turns if self.site else None,
             first_global_step=lambda: self._first_global_step if module.automatic_optimization else None,
             has_resumed=lambda: self._has_resumed,
             why_stopping=partial(why_stopping, trainer),

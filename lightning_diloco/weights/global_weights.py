@@ -213,7 +213,8 @@ class GlobalWeights:
             return
         for name, new in list(self.model.named_parameters()):
             old = self.writes.parameters.get(name, new)
-            is_copy = old is not new and type(old) is type(new) and old.shape == new.shape
+            # A replacement that gets gradients is meant to be trained, and is refused at the sync.
+            is_copy = old is not new and type(old) is type(new) and old.shape == new.shape and new.grad is None
             if is_copy and id(new) not in self._optimized.ids() and id(old) in self._optimized.never_stepped():
                 local(old).copy_(local(new))
                 path, _, attribute = name.rpartition(".")

@@ -59,7 +59,7 @@ def test_both_kinds_on_s3(command, bucket):
         for file in filter(Path.is_file, sample.rglob("*")):
             bucket.write(f"{name}/{file.relative_to(sample)}", file.read_bytes())
     assert "step        3" in command("inspect", f"{bucket.url}/checkpoints/last.ckpt")
-    assert "replica 1   50% of the samples, 50% since step 0\n" in command("inspect", f"{bucket.url}/store")
+    assert "replica 1   50% of the update, 50% since step 0\n" in command("inspect", f"{bucket.url}/store")
     for name, weight in (("checkpoints", 0.468), ("store/", -0.2908)):
         command("export", f"{bucket.url}/{name}", f"{bucket.url}/out.safetensors", "--force")
         assert safetensors.torch.load(bucket.read("out.safetensors"))["weight"].item() == pytest.approx(weight)

@@ -6,6 +6,7 @@ from functools import partial
 import lightning as L
 import pytest
 import torch
+from lightning.pytorch.callbacks import Timer
 from torch import nn
 from torch.utils.data import DataLoader, SubsetRandomSampler
 
@@ -28,10 +29,15 @@ class OneWeightEach(L.LightningModule):
         self.first, self.second = nn.Parameter(torch.zeros(size)), nn.Parameter(torch.zeros(size))
         self.batch_size, self.schedule, self.loader = batch_size, schedule, loader
         self.trained, self.validated_at = [], []
+        self.poison = self.skips_at = None
+
+    def on_train_batch_start(self, batch, index):
+        return -1 if (self.current_epoch, index) == self.skips_at else None
 
     def training_step(self, indices, _):
         self.trained += indices.tolist()
-        return -(self.first[indices] + self.second[indices]).sum()
+        scale = torch.nan if self.poison in indices.tolist() else 1
+        return -scale * (self.first[indices] + self.second[indices]).sum()
 
     def validation_step(self, *_):
         self.validated_at.append(self.global_step)
@@ -63,6 +69,7 @@ def halving_by_epoch(optimizer, _):
 def fit(url, replica, samples=120, batch_size=2, seed=0, pace=0, actions=None, schedule=None, **more):
     L.seed_everything(seed, verbose=False)
     model, script = OneWeightEach(samples, batch_size, schedule, more.pop("loader", {})), Script(pace, actions)
+    vars(model).update(more.pop("model", {}))
     store = {"replica": replica, "replicas": 2, "grace_seconds": PATIENT} | more.pop("store", {})
     strategy = PLAIN_MEAN | more.pop("strategy", {}) | {"exchange": StoreExchange(url, **store)}
     folder = more.pop("checkpoints", None)
@@ -84,11 +91,11 @@ def start(url, replica, ranks=1, **options):
     return Job(fit, ranks, str(url), replica, **options)
 
 
-def ranks_of(*jobs):
-    """Every rank's result, once every sample has reached weights that are the same everywhere."""
+def ranks_of(*jobs, untrained=range(1)):
+    """Every rank's result, once all samples but so many have reached weights that are the same everywhere."""
     ranks = [outcome.value for job in jobs for outcome in succeeded(job.wait(120))]
     assert_identical(*(rank["weights"] for rank in ranks))
-    assert ranks[0]["weights"].min() > 0
+    assert (ranks[0]["weights"] == 0).any(0).sum() in untrained
     return ranks
 
 
@@ -202,3 +209,37 @@ def test_another_dataset_is_refused(tmp_path):
     other = sites.start(tmp_path, 0, model=partial(Regressor, size=95), store={"replicas": 1}, max_steps=20)
     assert_all_fail(other.wait(), "a dataset of 96 samples, and this site's has 95")
     assert "joined the run" in succeeded(sites.start(tmp_path, 0, store={"replicas": 1}, max_steps=20).wait())[0].output
+
+
+def test_drop_last_drops_only_a_short_batch_of_each_site(tmp_path):
+    options = {"samples": 125, "batch_size": 4, "loader": {"drop_last": True}}
+    ranks = ranks_of(*(start(tmp_path, replica, **options) for replica in (0, 1)), untrained=[5])
+    assert times_trained(ranks) == {1: 120} and ranks[0]["end"] == 15
+
+
+def test_limit_train_batches_and_an_epoch_that_a_hook_ends(tmp_path):
+    options = {"max_epochs": 2, "limit_train_batches": 10, "model": {"skips_at": (0, 4)}}
+    ranks = ranks_of(*(start(tmp_path, replica, **options) for replica in (0, 1)), untrained=range(64, 81))
+    assert [len(rank["trained"]) for rank in ranks] == [2 * (4 + 10)] * 2
+
+
+def test_a_sample_that_holds_a_nan_does_not_keep_the_run_from_ending(tmp_path):
+    options = {"samples": 240, "model": {"poison": 40}}
+    ranks = ranks_of(*(start(tmp_path, replica, **options) for replica in (0, 1)), untrained=range(1, 13))
+    assert [rank["trained"].count(40) for rank in ranks] == [1, 1]
+
+
+def let_time_run_out(trainer):
+    (timer,) = (callback for callback in trainer.callbacks if isinstance(callback, Timer))
+    timer.load_state_dict({"time_elapsed": {"train": 3600}})
+
+
+def test_a_site_that_runs_out_of_time_leaves_its_samples_to_the_other(tmp_path):
+    leaver, other = start(tmp_path, 1, max_time={"hours": 1}, actions={15: let_time_run_out}), start(tmp_path, 0)
+    assert times_trained([succeeded(leaver.wait())[0].value, *ranks_of(other)]) == {1: 120}
+
+
+def test_sites_without_numbers_tune_and_then_share_the_data(tmp_path):
+    options = {"samples": 240, "store": NO_NUMBERS | {"min_replicas": 2, "grace_seconds": 20}}
+    ranks = ranks_of(*(start(tmp_path, None, strategy={"tune": True}, **options) for _ in range(2)))
+    assert all(len(rank["trained"]) > 60 for rank in ranks)

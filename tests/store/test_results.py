@@ -156,6 +156,18 @@ def plain_loop(url, replica):
     return model.weight.item()
 
 
+def number_of_a_plain_loop(url):
+    loop = OuterLoop(nn.Linear(1, 1), exchange=StoreExchange(url, min_replicas=3, grace_seconds=20))
+    loop.step()
+    loop.finish()
+    return loop.replica
+
+
+def test_plain_loops_that_start_together_get_different_numbers(tmp_path):
+    jobs = [Job(number_of_a_plain_loop, 1, str(tmp_path)) for _ in range(3)]
+    assert sorted(succeeded(job.wait())[0].value for job in jobs) == [0, 1, 2]
+
+
 def test_a_plain_loop_is_a_site_too(tmp_path):
     jobs = [Job(plain_loop, 1, str(tmp_path), replica) for replica in (0, 1)]
     assert [succeeded(job.wait())[0].value for job in jobs] == [pytest.approx(-0.2908)] * 2

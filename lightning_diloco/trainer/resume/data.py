@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader
 
 from lightning_diloco.checkpoint import random_state
 from lightning_diloco.comm.checksums import checksum
+from lightning_diloco.noise import mixed_seed
 from lightning_diloco.patches import Patch
-from lightning_diloco.store.data.noise import mixed_seed
 from lightning_diloco.store.data.streams import StreamTurns
 from lightning_diloco.trainer.compat.fetcher import drawing_order_once
 from lightning_diloco.trainer.resume.samplers import SamplerState, State, samplers_in

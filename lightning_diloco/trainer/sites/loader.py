@@ -10,11 +10,11 @@ from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch import Trainer
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
-from lightning_diloco.patches import Patch, replaced
+from lightning_diloco.noise import mixed_seed
+from lightning_diloco.patches import Patch
 from lightning_diloco.store.data import ranges
 from lightning_diloco.store.data.assignment import Assignment
 from lightning_diloco.store.data.ledger import SampleOrder
-from lightning_diloco.store.data.noise import mixed_seed
 from lightning_diloco.trainer.compat import trainer_state
 from lightning_diloco.trainer.namespaces import in_both_namespaces
 
@@ -117,7 +117,7 @@ class _DealtIndices:
         sampler = self._sampler
         if type(sampler) is DistributedSampler:
             return permutation, None
-        with replaced(sampler, "seed", order.seed):
-            sampler.set_epoch(epoch)
-            sampler.dataset.reset()
+        sampler.seed = order.seed
+        sampler.set_epoch(epoch)
+        sampler.dataset.reset()
         return permutation, [sampler.dataset[index] for index in range(order.length)]

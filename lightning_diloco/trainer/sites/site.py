@@ -8,11 +8,11 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.data import has_iterable_dataset, sized_len
 
 from lightning_diloco.engine.loop import Loop
+from lightning_diloco.noise import seed_for_site
 from lightning_diloco.replica.replica import Replica
-from lightning_diloco.store.data.assignment import Assignment
-from lightning_diloco.store.data.noise import seed_for_site
 from lightning_diloco.store.data.streams import StreamTurns
 from lightning_diloco.store.options import StoreExchange
+from lightning_diloco.store.transport import SiteData
 from lightning_diloco.trainer.compat import trainer_state
 from lightning_diloco.trainer.lockstep import is_last_epoch, is_out_of_steps
 from lightning_diloco.trainer.resume.data import DataPosition
@@ -58,8 +58,8 @@ class SiteFit:
         return self._epochs if self._epochs and self._epochs.assignment.is_in_use else None
 
     @property
-    def assignment(self) -> Assignment | None:
-        return self.epochs.assignment if self.epochs else None
+    def data(self) -> SiteData:
+        return SiteData(self.epochs.assignment if self.epochs else None, self.stream_turns)
 
     def after_joining(self, loop: Loop, data: DataPosition, is_in_epoch: bool) -> None:
         """Call it just before the first batch. `is_in_epoch` is true if a saved epoch goes on."""
@@ -102,7 +102,7 @@ class SiteFit:
         if (epochs := self.epochs) and not trainer.should_stop:
             trainer_state.start_epoch_counters(trainer)
             self._await_data()
-            trainer.should_stop |= self._loop.is_ending
+            trainer.should_stop |= self._loop.is_ending or epochs.is_out_of_data
             epochs.skip_finished_epochs()
             epochs.step_schedulers(self._loop.is_ending)
 
