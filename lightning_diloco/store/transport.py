@@ -154,7 +154,8 @@ class StoreTransport:
             self.weights.clear_error_feedback()
         if self._assignment:
             self._assignment.time_from(max(step, result.step))
-            if result.fragments:
+            # A sync that was decided after the site's save, and with it, has taken nothing away.
+            if result.fragments and not (head.manifest.step <= step and self._was_counted):
                 self._assignment.forget_training()
         return result
 
@@ -331,9 +332,8 @@ class StoreTransport:
         members = [member for member in manifest.members if member.replica not in notes.damaged]
         if self.replica not in (member.replica for member in members) or manifest.next_sync > planned.number + 1:
             self.weights.clear_error_feedback()
-        was_counted = any(marker.replica == self.replica and is_counted(marker) for marker in manifest.attending)
         # Applying the only fragment discards the steps that were made during its overlap.
-        keeps_steps = was_counted and manifest.next_sync == planned.number + 1 and self._schedule.fragments > 1
+        keeps_steps = self._was_counted and manifest.next_sync == planned.number + 1 and self._schedule.fragments > 1
         if self._assignment and not keeps_steps:
             self._assignment.forget_training()
         diverged = {m.replica for m in (*manifest.left_out, own) if m.exclusion == DIVERGED}
@@ -360,6 +360,12 @@ class StoreTransport:
             timing=SyncTiming(spent["upload"] + spent["download"], spent["waiting"], paces, carried),
         )
         return replace(result, sync=sync)
+
+    @property
+    def _was_counted(self) -> bool:
+        """Whether the latest sync holds all that this site had trained for it."""
+        markers = self._follower.head.manifest.attending
+        return any(marker.replica == self.replica and is_counted(marker) for marker in markers)
 
     def _follow(self, action: Callable[[], None], fragments: Collection[int] = ()) -> SyncResult:
         """Run an action of the follower, and then pass the fragments whose `G` has changed to the model."""

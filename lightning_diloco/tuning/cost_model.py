@@ -16,7 +16,7 @@ from lightning_diloco.store.bucket.slices import slice_count
 GOOD_SHARE = 0.95
 # The predicted compute share must reach this. The two points above `GOOD_SHARE` cover noise and Gloo's polling.
 _SAFE_SHARE = 0.97
-# On a CPU, the transfers and each step's bookkeeping take the training's own cores, so this is tried first.
+# On a CPU, each step's bookkeeping takes a point or two more, so this is tried first.
 _SAFE_SHARE_ON_CPU = 0.985
 # A choice assumes only this part of the link's rate. Otherwise a transfer that just fits its overlap is often late.
 _SAFE_RATE = 0.85
@@ -26,6 +26,8 @@ _SPARE_STEPS = 0.75
 # The training time that a sync costs, in passes over the weights, without and with compression. These are cautious:
 # on some CPUs the arithmetic alone takes half as many.
 _PASSES, _PASSES_TO_COMPRESS = 11, 20
+# The bytes that a core sends and receives in a second. That time is lost to a model that trains on the CPU.
+_CORE_BYTES_PER_SECOND = 5e8
 # One round trip for the header, one for the way to the owners and back, and half for Gloo's handshake.
 _ROUND_TRIPS = 2.5
 # A sync through a store makes 15 requests one after another, and two more for every eight slices.
@@ -122,6 +124,8 @@ class CostModel:
             for is_end in (0, 1)
         ]
         arithmetic = self.local_seconds(settings.compression) + self.rule_seconds
+        if self.trains_on_cpu:
+            arithmetic += self.sent_bytes(settings.compression) / _CORE_BYTES_PER_SECOND
         # A fragment's arithmetic happens between the start and the end of its sync, so it uses up some of the overlap.
         overlap_used = min(
             arithmetic / fragments + spare_steps * self.step_seconds, schedule.overlap_steps * self.step_seconds

@@ -74,8 +74,9 @@ def test_the_rules_own_time_counts():
 
 
 def test_on_a_cpu_a_round_loses_half_as_much_if_it_can():
-    assert chosen(1000, limits={"trains_on_cpu": True}) == {"compression": "int8"}  # 20 ms, and 20 to compress
-    assert chosen(1000, limits={"trains_on_cpu": True, "rule_seconds": 0.05, "steps": 300}) == {"compression": "int8"}
+    # Of 46 ms, int8 takes 20 on the link, 20 to compress and 5 to send. With 45 more, it is within the usual 93.
+    assert chosen(1000, limits={"trains_on_cpu": True}) == {"compression": "int8"}
+    assert chosen(1000, limits={"trains_on_cpu": True, "rule_seconds": 0.045, "steps": 300}) == {"compression": "int8"}
 
 
 def test_options_that_the_free_memory_cannot_hold_are_left_out():
