@@ -63,7 +63,7 @@ def main() -> None:
         results = ranks.run(measure, 2, url, options.depth, options.saves, options.every, nodes=2, timeout=3600)[0]
     for method, result in results.items():
         report.show(f"{method}: milliseconds of stall a save", 1000 * result["seconds"])
-    report.show("stall / stock Lightning's", results["diloco"]["seconds"] / results["ddp"]["seconds"], at_most=0.2)
+    report.show("stall / stock Lightning's", results["diloco"]["seconds"] / results["ddp"]["seconds"], at_most=0.1)
     report.save("checkpoint_stall", {"model_bytes": bytes_of(wide_model(options.depth)), "replicas": 2, **results})
 
 
