@@ -1,6 +1,7 @@
 """Runs a function as the ranks of a job, in real processes."""
 
 import gc
+import itertools
 import multiprocessing
 import os
 import random
@@ -25,11 +26,17 @@ PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(["torch._dynamo", "lightning", "lightning_diloco", "pytest", "s3fs"])
 
 
+# Counted and not drawn, or two jobs that start together could get one port before either has bound it.
+# One of the two test workers takes the even ports, and the other the odd ones.
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_PORT_NUMBERS = itertools.count(2 * random.SystemRandom().randrange(11_000) + _WORKER, step=2)
+
+
 def free_port():
     """Return a port below those that the kernel hands to outgoing connections, so that none can take it meanwhile."""
     while True:
         with socket.socket() as listener, suppress(OSError):
-            listener.bind(("", random.SystemRandom().randrange(10_000, 32_000)))
+            listener.bind(("", 10_000 + next(_PORT_NUMBERS) % 22_000))
             return listener.getsockname()[1]
 
 
