@@ -37,11 +37,9 @@ def profile_of(optimizers: Sequence[Optimizer], is_fresh: bool) -> Profile:
 
 def describe_differences(other: Profile, own: Profile, there: str) -> str:
     """Describe how two profiles differ in the entries that both have. Return "" if they agree."""
-    other_values = other.optimizers
-    own_values = own.optimizers
     return differences(
-        {key: value for key, value in other_values.items() if key in own_values},
-        {key: value for key, value in own_values.items() if key in other_values},
+        {key: value for key, value in other.optimizers.items() if key in own.optimizers},
+        {key: value for key, value in own.optimizers.items() if key in other.optimizers},
         (there, "here"),
     )
 

@@ -406,8 +406,8 @@ class Fit:
         if loop.steps > self._steps:
             trainer_state.skip_steps(trainer, loop.steps - self._steps, self._intervals_that_jump())
             self._steps = loop.steps
-        is_complete = is_out_of_steps(trainer) or (trainer.is_last_batch and is_last_epoch(trainer))
-        if loop.is_ending and not (is_out_of_steps(trainer) or (is_complete and loop.finished)):
+        has_ended_last_epoch = loop.finished and trainer.is_last_batch and is_last_epoch(trainer)
+        if loop.is_ending and not (is_out_of_steps(trainer) or has_ended_last_epoch):
             self._agreed_flags |= Flag.STOP
             trainer.should_stop = True
 

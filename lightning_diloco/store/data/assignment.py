@@ -17,8 +17,9 @@ def saved_ledger(state: dict[str, Any]) -> DataLedger:
 
 
 class Assignment:
-    """Every rank of a site has one and makes the same calls, so they agree without a message.
+    """Tracks which of a site's samples are still to draw, trained, and reported to a sync.
 
+    Every rank of a site has one and makes the same calls, so they agree without a message.
     A batch is that of the whole site, over all its data ranks.
     `ledger` is what the site would begin a run with. The run's own ledger replaces it when the site joins.
     """

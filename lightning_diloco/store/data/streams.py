@@ -22,7 +22,7 @@ _FOLDER = "streams"
 
 
 class StreamTurns:
-    """Every rank of a site has one, and makes the same calls."""
+    """Picks this site's batches from a stream that other sites read too. All its ranks make the same calls."""
 
     def __init__(self, store: StoreExchange, groups: Groups) -> None:
         self._store = store

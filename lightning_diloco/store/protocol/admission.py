@@ -44,8 +44,9 @@ def first_manifest(
 
 
 class Admission:
-    """Runs on a job's first rank. `plan` has the job's own settings, and `step` is the step of its checkpoint.
+    """Decides whether a job may join a run, and on what settings. It runs on the job's first rank.
 
+    `plan` has the job's own settings, and `step` is the step of its checkpoint.
     `states_replicas` is False if the job was given no count of sites.
     """
 

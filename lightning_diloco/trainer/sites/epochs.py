@@ -17,8 +17,9 @@ from lightning_diloco.trainer.sites.loader import DealtLoader, batch_size_of, sa
 
 
 class DealtEpochs:
-    """`trainer.num_training_batches` stays what Lightning has computed for this site's fixed shard.
+    """Ends and skips a site's epochs, and steps its schedulers, as the dealt data runs out.
 
+    `trainer.num_training_batches` stays what Lightning has computed for this site's fixed shard.
     That nominal epoch is what schedules and `val_check_interval` were given in, so progress is measured in it.
     `spans_run` says that the optimizers were configured with the run's length in hand.
     `saved` is the progress in the site's checkpoint, if it has one.
@@ -49,9 +50,8 @@ class DealtEpochs:
         self._drops_last = getattr(loader.batch_sampler, "drop_last", False)
 
         state = next((data["dealt"] for data in saved.get("data") or () if "dealt" in data), None)
-        if state and saved_ledger(state).order.length == length:
-            ledger = saved_ledger(state)
-        else:
+        ledger = saved_ledger(state) if state else None
+        if ledger is None or ledger.order.length != length:
             ledger = self._ledger_from_counters(order, batch_size)
             state = None
         accumulation = trainer.accumulate_grad_batches

@@ -21,8 +21,9 @@ from lightning_diloco.trainer.sites.loader import dealable_loader
 
 
 class SiteFit:
-    """`advance` calls a method of the loop, and `must_leave` says whether the site was told to stop or exit.
+    """Gets a site its data, its noise and its turns to validate during one `fit`.
 
+    `advance` calls a method of the loop, and `must_leave` says whether the site was told to stop or exit.
     `spans_run` and `saved` are as for `DealtEpochs`.
     """
 
@@ -62,7 +63,7 @@ class SiteFit:
         return SiteData(self.epochs.assignment if self.epochs else None, self.stream_turns)
 
     def after_joining(self, loop: Loop, data: DataPosition, is_in_epoch: bool) -> None:
-        """Call it just before the first batch. `is_in_epoch` is true if a saved epoch goes on."""
+        """Connect the loaders to the run, before the first batch. `is_in_epoch` says that a saved epoch goes on."""
         trainer = self._trainer
         self._loop = loop
         self._jumps_before_epoch = self._jumps
@@ -128,7 +129,7 @@ class SiteFit:
             self.epochs.drop_short_batch()
 
     def after_step(self) -> None:
-        """Call it after a batch and the syncs that were due, to get more data or to end the epoch."""
+        """Get more data or end the epoch, after a batch and the syncs that were due."""
         if epochs := self.epochs:
             trainer = self._trainer
             self._await_data()
