@@ -24,6 +24,7 @@ from lightning_diloco.replica.agreement import describe_model
 from lightning_diloco.replica.placement import describe_parameters
 from lightning_diloco.replica.scope import check_optimizers_in_replica, modules_in_replica
 from lightning_diloco.startup import build_groups, build_loop
+from lightning_diloco.store.data.noise import seed_for_site
 from lightning_diloco.store.numbering import numbered
 from lightning_diloco.store.options import StoreExchange, check_exchange
 
@@ -76,6 +77,7 @@ class OuterLoop:
         self.replica = self._loop.transport.replica
         self.num_replicas = self._loop.transport.replicas
         self.replica_context = groups.replica
+        self._has_own_noise = exchange is None
         self._manual_loop = ManualLoop(self._loop, on_uneven="Call `step` also where you skip the optimizer's.")
 
     @property
@@ -100,6 +102,10 @@ class OuterLoop:
         self._manual_loop.require_local_weights("step")
         if not isinstance(loss, Tensor | Real | None):
             raise TypeError(f"`loss` must be a tensor, a number or None, but is {loss!r}.")
+        # Not before the first step, so that what a script draws to set itself up is equal at all sites.
+        if not self._has_own_noise:
+            self._has_own_noise = True
+            seed_for_site(self.replica, self.steps)
         self._loop.counters.add_samples(_sample_count(samples))
         if loss is not None:
             self._loop.counters.add_loss(loss if isinstance(loss, Tensor) else float(loss))

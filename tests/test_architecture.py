@@ -10,14 +10,14 @@ PACKAGE = ROOT / "lightning_diloco"
 # A package may import those in later rows.
 ROWS = [
     {"trainer", "fabric", "command", "outer_loop", "registration"},
-    {"startup", "noise"},
+    {"startup"},
     {"checkpoint", "tuning"},
     {"collective", "store"},
     {"engine"},
     {"weights"},
     {"algorithm", "replica"},
     {"storage", "comm"},
-    {"patches", "tasks", "migrations", "names", "strategy_names"},
+    {"patches", "tasks", "migrations", "names", "strategy_names", "random_state"},
 ]
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_text())

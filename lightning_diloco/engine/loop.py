@@ -144,8 +144,11 @@ class Loop:
             self._end(is_pause)
 
     def sync_for_data(self) -> None:
-        """Sync now, because this site has nothing left to train. That either ends the run, or deals it more."""
+        """Sync now, because this site has nothing left to train. That deals it more, unless the run is ending."""
         self._close_round(is_pause=False, at_least=1)
+
+    def sync_for_data_or_end(self) -> None:
+        self.sync_for_data()
         if self.is_ending:
             self._end()
 

@@ -42,6 +42,10 @@ class ManualLoop:
         self.loop.step(count)
         return self._take_syncs()
 
+    def sync_for_data(self) -> None:
+        self.loop.sync_for_data()
+        self._take_syncs()
+
     def _take_syncs(self) -> bool:
         syncs = [result.sync for result in self.loop.take_results() if result.sync]
         if rounds := self.rounds.add(syncs):

@@ -10,7 +10,8 @@ from lightning.fabric.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_diloco.checkpoint import random_state, search
+from lightning_diloco import random_state
+from lightning_diloco.checkpoint import search
 from lightning_diloco.checkpoint.catalog import FABRIC_KEY, KEY
 from lightning_diloco.checkpoint.lineage import Lineage
 from lightning_diloco.checkpoint.rank_snapshot import SaveContents
@@ -154,6 +155,7 @@ class FabricCheckpoints:
             "values": values,
             "first_names": first_names,
             "site": self._run.layout.site,
+            "dealt": self._run.site.state() if self._run.site else None,
             "precision": self._strategy.precision.state_dict(),
             "random": random_state.capture(self._run.device, self.loader_generators),
             # The user's own loop must restore these two.
@@ -240,14 +242,18 @@ class FabricCheckpoints:
             _load_groups(key, optimizer, saved_optimizer["extras"]["param_groups"])
         if progress["precision"]:
             self._strategy.precision.load_state_dict(progress["precision"])
-        if progress["site"] and run.layout.site and progress["site"][0] != run.layout.site[0]:
+        is_own = not (progress["site"] and run.layout.site) or progress["site"][0] == run.layout.site[0]
+        if not is_own:
             source.not_restored.append(f"this site's own state, since site {progress['site'][0]} saved it")
+        if run.site:
+            run.site.resume(progress.get("dealt"))
         run.resume(partial(self._restore, source, models, optimizers), source.manifest.step if source.manifest else 0)
         if self._synced_keys(models | {key: state[key] for key in keys}) == (list(models), keys):
             run.start()
         if "random" in progress:
             random_state.restore(progress["random"], run.device, self.loader_generators)
-            run.has_own_noise = not (progress["site"] and run.layout.site) or progress["site"][0] == run.layout.site[0]
+            if run.site:
+                run.site.has_own_noise = is_own
         return remainder
 
     def _restore(self, source: SaveSource, models: dict[str, Any], optimizers: list[Optimizer], loop: Loop) -> None:

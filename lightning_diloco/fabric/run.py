@@ -25,16 +25,14 @@ from lightning_diloco.fabric.compat import write_counts
 from lightning_diloco.fabric.evaluation import Evaluations
 from lightning_diloco.fabric.meetings import ON_UNEVEN, CatchUpToSave, explaining_mismatch, meet_in_replica
 from lightning_diloco.fabric.signals import handlers_deferred
+from lightning_diloco.fabric.site import FabricSite
 from lightning_diloco.fabric.tracking import StepCount, TrackedObjects
-from lightning_diloco.noise import seed_for_site
 from lightning_diloco.patches import do_nothing, replaced
 from lightning_diloco.replica.layout import Layout
 from lightning_diloco.replica.placement import private_names
 from lightning_diloco.replica.replica import Replica
 from lightning_diloco.startup import build_loop
-from lightning_diloco.store.data.streams import StreamTurns
 from lightning_diloco.store.options import StoreExchange
-from lightning_diloco.store.transport import SiteData
 
 
 class FabricRun:
@@ -49,9 +47,8 @@ class FabricRun:
         self.layout = layout
         self.settings = settings
         self.store = store
-        self.stream_turns = StreamTurns(store, groups) if store else None
-        # False at a site until it has been seeded, or has loaded a random state.
-        self.has_own_noise = store is None
+        shard = layout.training_shard(groups.rank, groups.topology)
+        self.site = FabricSite(store, groups, shard, self._sync_for_data, self.is_training) if store else None
         self.groups = groups
         self.device = device
         self.tracked = TrackedObjects()
@@ -196,7 +193,7 @@ class FabricRun:
             self.settings,
             self.store,
             front_end,
-            SiteData(stream_turns=self.stream_turns),
+            self.site.data_for_joining() if self.site else None,
         )
         self._follow(loop)
         self._evaluations.begin_loop()
@@ -206,6 +203,8 @@ class FabricRun:
         if restore:
             restore(loop)
         self.manual_loop = ManualLoop(loop, ON_UNEVEN)
+        if self.site:
+            self.site.after_joining(loop)
         self._watch()
         if loop.transport.is_site and any("initial_lr" in optimizer.param_groups[0] for optimizer in self._inner):
             rank_zero_warn(
@@ -227,16 +226,13 @@ class FabricRun:
         self._drop_loop()
         self._restore = restore
         self._restored_steps = steps
-        if self.stream_turns:
-            self.stream_turns.has_resumed = True
 
     def before_forward(self, inputs: Any) -> None:
         if not torch.is_grad_enabled():
             return
         self.start()
-        if self.store and self.loop and not self.has_own_noise:
-            self.has_own_noise = True
-            seed_for_site(self.store.number, self.loop.steps)
+        if self.site:
+            self.site.before_forward()
         self._is_in_iteration = True
         self._evaluations.forget_mean()
         if self._have_stepped:
@@ -251,6 +247,8 @@ class FabricRun:
             loop.counters.note_backward(loss)
 
     def after_backward(self) -> None:
+        if self.site:
+            self.site.has_open_graph = False
         if self.is_model_parallel:
             is_accumulating = any(model.is_accumulating for model in self.tracked.models)
             self.replica.after_backward(is_accumulating, checks_gradients=False)
@@ -304,6 +302,8 @@ class FabricRun:
             return
         loop = self.manual_loop.loop
         self._have_stepped.add(optimizer)
+        if self.site:
+            self.site.end_step()
         self._is_in_iteration = False
         self._evaluations.forget_mean()
         if loop.is_ending and not self._step_count.uncounted:
@@ -321,6 +321,11 @@ class FabricRun:
             manual_loop.loop.counters.add_samples(self._samples or 1)
             self._samples = 0
             self._advance(manual_loop, lambda: manual_loop.step(steps - already_counted))
+
+    def _sync_for_data(self) -> None:
+        assert self.manual_loop
+        self._step(self.manual_loop, self._step_count.take())
+        self._advance(self.manual_loop, self.manual_loop.sync_for_data)
 
     def _advance(self, manual_loop: ManualLoop, action: Callable[[], object]) -> None:
         """Call a method of the loop, and log the metrics of a round that it ends."""

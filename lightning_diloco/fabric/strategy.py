@@ -28,9 +28,7 @@ from lightning_diloco.comm.world_defaults import share_rng_state, start_rng_trac
 from lightning_diloco.fabric.checkpoints import FabricCheckpoints
 from lightning_diloco.fabric.compat import OpenFabricStrategy, adopt_classes, calling_fabric
 from lightning_diloco.fabric.run import FabricRun
-from lightning_diloco.fabric.site import taking_turns
 from lightning_diloco.fabric.wrapper import ReplicaModule, unwrapped
-from lightning_diloco.noise import keep_order_common, mixed_seed
 from lightning_diloco.patches import Patch, overriding
 from lightning_diloco.replica.ddp import unknown_options
 from lightning_diloco.replica.layout import SHARDED, Layout
@@ -83,6 +81,8 @@ class DiLoCoFabricStrategy(OpenFabricStrategy):
     _run: FabricRun | None = None
     _checkpoints: FabricCheckpoints | None = None
     _mesh: DeviceMesh | None = None
+    # Whether the loader that is being set up has `use_distributed_sampler`. Only then does Fabric ask for the shard.
+    _injects_sampler = False
 
     def __init__(
         self,
@@ -268,6 +268,7 @@ class DiLoCoFabricStrategy(OpenFabricStrategy):
     @property
     @override
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        self._injects_sampler = True
         index, count = self.data_shard
         return {"rank": index, "num_replicas": count}
 
@@ -279,13 +280,11 @@ class DiLoCoFabricStrategy(OpenFabricStrategy):
         if dataloader.generator is None:
             generators = _launched(self._checkpoints).loader_generators
             seed = (torch.initial_seed() + len(generators) + 1) % 2**64
-            seed = mixed_seed(seed, run.store.number) if run.store and run.store.number else seed
             generators.append(torch.Generator().manual_seed(seed))
             Patch.LOADER_GENERATOR.set(dataloader, generators[-1])
-        if not (run.store and run.stream_turns):
-            return dataloader
-        keep_order_common(dataloader, self.root_device)
-        return taking_turns(dataloader, run.stream_turns, run.is_training, has_fixed_shard=bool(run.store.replicas))
+        injects_sampler = self._injects_sampler
+        self._injects_sampler = False
+        return run.site.share(dataloader, injects_sampler) if run.site else dataloader
 
     # Steps
 

@@ -1,10 +1,14 @@
 """Joins a site's ranks to a run: begins the run if it doesn't exist, and loads its state."""
 
+import warnings
 from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
 
+import torch
+
 from lightning_diloco.algorithm.settings import Settings
+from lightning_diloco.comm.checksums import checksum
 from lightning_diloco.comm.groups import Groups
 from lightning_diloco.engine.front_end import FrontEnd
 from lightning_diloco.names import listed
@@ -15,7 +19,7 @@ from lightning_diloco.store.bucket.files import RunFiles, probe
 from lightning_diloco.store.bucket.records import FrozenSet, Profile, RunPlan, RunPosition, RunRecord
 from lightning_diloco.store.bucket.slices import RunModel
 from lightning_diloco.store.data.assignment import Assignment
-from lightning_diloco.store.data.ledger import DataLedger
+from lightning_diloco.store.data.ledger import DataLedger, require_same_length
 from lightning_diloco.store.options import StoreExchange
 from lightning_diloco.store.protocol.admission import Admission, first_manifest
 from lightning_diloco.store.protocol.follower import Follower
@@ -127,12 +131,8 @@ class Joining:
         url = self._site.files.store.url()
         require_same_model(run.model, self._model.description, self._step == run.origin.manifest.step == 0, url)
         ledger = run.origin.manifest.ledger
-        if ledger and self._assignment and ledger.order.length != self._assignment.ledger.order.length:
-            raise ValueError(
-                f"The run at {url} trains on a dataset of {ledger.order.length} samples, and this site's has "
-                f"{self._assignment.ledger.order.length}. Give every site the same dataset. If each has data of its "
-                "own, set `use_distributed_sampler=False` at all sites, and begin a run at a new URL."
-            )
+        if ledger and self._assignment and not self._assignment.may_change_length:
+            require_same_length(ledger.order, self._assignment.ledger.order, url)
         if None not in (first_step, run.first_global_step) and first_step != run.first_global_step:
             raise ValueError(
                 f"The run at {url} began at `global_step` {run.first_global_step}, and this site at {first_step}, "
@@ -149,7 +149,9 @@ class Joining:
         )
         origin = self.follower.snapshots.upload(head)
         frozen = self._base.digests(set(model.names) - tracked)
-        own = RunRecord(dict(model.description), origin, frozen, profile, first_global_step=first_step)
+        own = RunRecord(
+            dict(model.description), origin, frozen, profile, first_global_step=first_step, seed=_seed_checksum()
+        )
         run = self._ranks.on_first(partial(admission.begin, own))
         self.has_begun_run = run.origin.folder == origin.folder
         if self.has_begun_run and run.frozen and self._base.is_small(run):
@@ -163,14 +165,21 @@ class Joining:
         return assignment.ledger.up_to(plan.max_epochs).dealt_ahead(round_samples, plan.max_epochs)
 
     def _match_frozen(self, run: RunRecord, differing: set[str]) -> None:
-        """Take the run's values of these frozen parameters if they are small, and otherwise refuse to join."""
-        if differing and self._base.is_small(run):
+        """Refuse to join with these frozen parameters, unless they are small and another seed explains them."""
+        has_other_seed = self._ranks.share(run.seed != _seed_checksum())
+        if differing and has_other_seed and self._base.is_small(run):
             taken = self._base.take(differing, self._ranks.on_first(self._await_frozen))
             align([item for item in self._weights.parameters if item.name in taken], [], self._groups)
             self._weights.rebase(taken)
             self._weights.watch_frozen()
             self.state.forget_digests(taken)
             differing = differing - taken
+            if taken and self._groups.rank == 0:
+                warnings.warn(
+                    f"The frozen {listed(taken)} differ from the run's, as this site's seed does. They now have the "
+                    "run's values.",
+                    stacklevel=1,
+                )
         if differing:
             raise ValueError(
                 f"The frozen {listed(differing)} differ from those of the run at {self._site.files.store.url()}. Load "
@@ -189,3 +198,7 @@ class Joining:
 
     def _union_over_ranks(self, names: Collection[str]) -> set[str]:
         return set().union(*self._ranks.gather(set(names)))
+
+
+def _seed_checksum() -> int:
+    return checksum(torch.initial_seed())

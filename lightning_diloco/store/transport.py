@@ -320,7 +320,8 @@ class StoreTransport:
                 marker = replace(marker, stop=stop, is_out_of_data=True)
             return replace(marker, data=data)
         if turns := self._stream_turns:
-            return replace(marker, first_batch=turns.checksum or 0, stream_position=turns.position)
+            marker = replace(marker, first_batch=turns.checksum or 0, stream_position=turns.position)
+            return replace(marker, stop="", is_out_of_data=True) if turns.is_waiting else marker
         return marker
 
     def _complete(self, planned: PlannedSync, own: Marker, bytes_sent: int) -> SyncResult:

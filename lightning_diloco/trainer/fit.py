@@ -13,8 +13,8 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_diloco import random_state
 from lightning_diloco.algorithm.settings import Settings
-from lightning_diloco.checkpoint import random_state
 from lightning_diloco.checkpoint.sources import CheckpointSource
 from lightning_diloco.comm.tensors import parameters_of
 from lightning_diloco.engine.front_end import FrontEnd
@@ -78,7 +78,7 @@ class Fit:
         self._schedules_span_run = False
         self._until_return = ExitStack()
         self._preemption = Preemption(trainer)
-        self.data = DataPosition(trainer.strategy.root_device)
+        self.data = DataPosition(trainer.strategy.root_device, lambda: trainer.current_epoch)
         self.reloads = Reloads(trainer)
         self.hook_progress = HookProgress(trainer)
         self._resumption: Resumption | None = None
@@ -277,6 +277,8 @@ class Fit:
 
     def start_epoch(self) -> None:
         checks.check_epoch_lengths(self._trainer, self.loop.groups)
+        if self.site:
+            self.site.start_epoch()
 
     def before_next_epoch(self) -> None:
         """Let a site wait for its next data before Lightning decides whether there is another epoch."""
@@ -289,19 +291,17 @@ class Fit:
         if self.site:
             self.site.before_drawing_batch()
         self._progress.draw_batch(self.loop.counters)
-        self._global_step_at_batch_start = self._trainer.global_step
 
     def start_batch(self, batch: Any) -> None:
         trainer = self._trainer
         loop = self.loop
         self.phase = Phase.IN_EPOCH
+        self._global_step_at_batch_start = trainer.global_step
         loop.counters.note_batch(trainer_state.batches_seen(trainer), trainer.global_step)
         self._lockstep.start_batch()
         if self._is_first_batch:
             self._is_first_batch = False
             loop.meet("its first batch")
-            if self.site:
-                self.site.seed_noise()
             first_batch = checks.first_batch_checksum(trainer, batch, self._replica.training_shard)
             checks.check_first_batches_differ(loop.groups.all_data.gather_objects(first_batch))
             checks.check_batch_is_common(self._replica, batch)

@@ -30,7 +30,6 @@ from lightning_diloco.comm.groups import Groups, gather_or_raise
 from lightning_diloco.comm.tensors import process_groups_of
 from lightning_diloco.comm.topology import Topology
 from lightning_diloco.engine.loop import Loop
-from lightning_diloco.noise import keep_order_common
 from lightning_diloco.patches import Patch, do_nothing, replaced
 from lightning_diloco.replica.agreement import require_same
 from lightning_diloco.replica.ddp import unknown_options
@@ -44,6 +43,7 @@ from lightning_diloco.replica.zero1 import ZeRO1
 from lightning_diloco.startup import connect_ranks
 from lightning_diloco.storage import pickles
 from lightning_diloco.storage.folder import split_url
+from lightning_diloco.store.data.noise import keep_order_common
 from lightning_diloco.store.numbering import numbered
 from lightning_diloco.store.options import StoreExchange, check_exchange
 from lightning_diloco.strategy_names import register_names
@@ -446,7 +446,7 @@ class StrategyMixin(OpenDDPStrategy):
         if self._is_fitting:
             signals.shield_workers(dataloader)
         if self._store and self.module.trainer.training:
-            keep_order_common(dataloader, self.root_device)
+            keep_order_common(dataloader)
         return dataloader
 
     @override

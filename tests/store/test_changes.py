@@ -115,9 +115,9 @@ def test_a_damaged_merged_slice_is_merged_again(tmp_path):
 class Adapted(Regressor):
     """A frozen base of 4 MB beside the trained layers."""
 
-    def __init__(self, seed, base_seed=0):
+    def __init__(self, seed, base_seed=0, width=1000):
         super().__init__(seed)
-        base = torch.randn(1000, 1000, generator=torch.Generator().manual_seed(base_seed))
+        base = torch.randn(width, width, generator=torch.Generator().manual_seed(base_seed))
         self.base = nn.Parameter(base, requires_grad=False)
 
 
@@ -135,6 +135,15 @@ def test_a_site_with_another_base_is_refused_and_the_run_goes_on(tmp_path):
     other = start(tmp_path, 1, ranks=2, model=partial(Adapted, base_seed=1), **options)
     assert_all_fail(other.wait(), "frozen base differ", "same revision")
     results(first, start(tmp_path, 1, model=Adapted, **options))
+
+
+def test_a_small_base_is_refused_unless_another_seed_explains_it(tmp_path):
+    small = partial(Adapted, width=10)
+    alone = {"max_steps": 3, "store": {"replicas": None}}
+    results(start(tmp_path, 0, model=small, **alone))
+    assert_all_fail(start(tmp_path, 0, model=partial(small, base_seed=1), **alone).wait(), "frozen base differ")
+    (other,) = start(tmp_path, 1, model=partial(small, base_seed=1), **alone).wait()
+    assert other.error is None and any("now have the run's values" in warning for warning in other.warnings)
 
 
 class Thawing(Regressor):

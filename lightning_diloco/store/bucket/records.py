@@ -349,6 +349,8 @@ class RunRecord(BucketRecord):
     is_carried_over: bool = False
     # The version under which the run began.
     format_version: int = VERSION
+    # A checksum of the seed of the site that began the run.
+    seed: int | None = None
 
     def __post_init__(self) -> None:
         check_model(self.model)

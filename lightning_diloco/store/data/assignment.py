@@ -2,13 +2,14 @@
 
 import math
 from collections import deque
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
 import msgspec
 
 from lightning_diloco.store.data import ranges
-from lightning_diloco.store.data.ledger import DataLedger, DataReport
+from lightning_diloco.store.data.ledger import DataLedger, DataReport, SampleOrder
 from lightning_diloco.store.data.ranges import Ranges
 
 
@@ -27,17 +28,21 @@ class Assignment:
     def __init__(
         self, replica: int, ledger: DataLedger, batch_size: int, drops_last: bool, accumulation: int, max_epochs: int
     ) -> None:
-        self._replica = replica
-        self._batch_size = batch_size
-        self._drops_last = drops_last
-        self.step_samples = batch_size * accumulation
+        self.replica = replica
+        self.batch_size = batch_size
+        self.drops_last = drops_last
+        self._accumulation = accumulation
         self.max_epochs = max_epochs
         # False in a run that began without a ledger. Its sites keep their fixed shards.
         self.is_in_use = True
         # True while the site syncs only because it has nothing left to train.
         self.is_waiting = False
+        # True if the loaders are built anew for some epochs, which may then have other lengths.
+        self.may_change_length = False
+        self.new_order: tuple[int, SampleOrder] | None = None
         # The batches that the loader has drawn and not yet yielded. One that was dealt away meanwhile is empty.
         self._drawn: deque[Ranges] = deque()
+        self._latest: Ranges = []
         # The samples of the step under way, and those of the finished steps that no sync has reported.
         self._in_step: Ranges = []
         self._stepped: Ranges = []
@@ -50,6 +55,10 @@ class Assignment:
         self._speed = 1.0
         self.ledger = ledger
         self.follow(ledger, next_sync=0)
+
+    @property
+    def step_samples(self) -> int:
+        return self.batch_size * self._accumulation
 
     def follow(self, ledger: DataLedger, next_sync: int) -> None:
         """Take over the ledger that the syncs before `next_sync` have led to."""
@@ -70,7 +79,7 @@ class Assignment:
         self._find_undrawn()
 
     def _find_undrawn(self) -> None:
-        own = self.ledger.assigned_to(self._replica)
+        own = self.ledger.assigned_to(self.replica)
         left = ranges.without(own, self._in_step, self._stepped, *self._reported.values())
         self._drawn = deque([] if ranges.without(batch, left) else batch for batch in self._drawn)
         self._undrawn = ranges.without(left, *self._drawn)
@@ -80,13 +89,13 @@ class Assignment:
         return ranges.between(self._undrawn, 0, self.ledger.order.start_of(epoch + 1))
 
     def batches_left(self, epoch: int) -> int:
-        undrawn = ranges.size(self._undrawn_by(epoch)) / self._batch_size
-        return sum(map(bool, self._drawn)) + (math.floor if self._drops_last else math.ceil)(undrawn)
+        undrawn = ranges.size(self._undrawn_by(epoch)) / self.batch_size
+        return sum(map(bool, self._drawn)) + (math.floor if self.drops_last else math.ceil)(undrawn)
 
     def dealt_by(self, epoch: int) -> tuple[int, int]:
         """Return how many samples up to this epoch's end were left at the last sync: the run's, and this site's."""
         stop = self.ledger.order.start_of(epoch + 1)
-        own = self.ledger.assigned_to(self._replica)
+        own = self.ledger.assigned_to(self.replica)
         return ranges.size(ranges.between(self._remaining, 0, stop)), ranges.size(ranges.between(own, 0, stop))
 
     def next_epoch(self, epoch: int) -> int | None:
@@ -96,8 +105,8 @@ class Assignment:
 
     def draw(self, epoch: int) -> Ranges:
         """Return the loader's next batch, which is empty if there is none."""
-        batch = ranges.first(self._undrawn_by(epoch), self._batch_size)
-        if not batch or (self._drops_last and ranges.size(batch) < self._batch_size):
+        batch = ranges.first(self._undrawn_by(epoch), self.batch_size)
+        if not batch or (self.drops_last and ranges.size(batch) < self.batch_size):
             return []
         self._undrawn = ranges.without(self._undrawn, batch)
         self._drawn.append(batch)
@@ -105,7 +114,7 @@ class Assignment:
 
     def take_drawn(self) -> bool:
         """Note that the loader has yielded its oldest batch. Return whether that is still this site's to train."""
-        batch = self._drawn.popleft()
+        self._latest = batch = self._drawn.popleft()
         self._in_step = ranges.union(self._in_step, batch)
         return bool(batch)
 
@@ -116,6 +125,15 @@ class Assignment:
     def put_back_drawn(self) -> None:
         self._drawn.clear()
         self._find_undrawn()
+
+    def put_back_skipped(self) -> None:
+        """Take back all batches of this step but the last, because a script has read them without training on them."""
+        self._in_step = ranges.common(self._in_step, self._latest)
+        self._find_undrawn()
+
+    def put_back_step(self) -> None:
+        self._in_step = []
+        self.put_back_drawn()
 
     def end_step(self) -> None:
         self._own_steps += 1
@@ -128,6 +146,12 @@ class Assignment:
         self._stepped = ranges.union(self._stepped, self._in_step, self._undrawn_by(epoch))
         self._in_step = []
         self._find_undrawn()
+
+    def wait_in(self, sync: Callable[[], None]) -> None:
+        """Make a sync to which the site comes only because it can't train on."""
+        self.is_waiting = True
+        sync()
+        self.is_waiting = False
 
     def report(self, sync: int, step: int, fragments: int, overlap_steps: int, is_leaving: bool) -> DataReport:
         """Describe the site's data to the sync that it starts after the run's `step`."""
@@ -142,7 +166,8 @@ class Assignment:
         if self._own_steps:
             self._speed = min(1.0, self._own_steps / max(1, step - self._step_of_report))
         self.time_from(step)
-        return DataReport(trained, self._stepped, reserved, self.step_samples, 0.0 if is_leaving else self._speed)
+        speed = 0.0 if is_leaving else self._speed
+        return DataReport(trained, self._stepped, reserved, self.step_samples, speed, self.new_order)
 
     def time_from(self, step: int) -> None:
         """Measure the site's speed from this step of the run on."""

@@ -64,6 +64,20 @@ class SampleOrder:
         number, offset = divmod(position % self.start_of(1), self.shard_length)
         return number + offset * self.shards
 
+    def count_before(self, position: int) -> int:
+        """Return how many samples of its epoch lie before a position. Shards that are one short leave gaps."""
+        number, offset = divmod(position % self.start_of(1), self.shard_length)
+        return number * (self.length // self.shards) + min(number, self.length % self.shards) + offset
+
+
+def require_same_length(runs: SampleOrder, own: SampleOrder, url: str) -> None:
+    if runs.length != own.length:
+        raise ValueError(
+            f"The run at {url} trains on a dataset of {runs.length} samples, and this site's has {own.length}. Give "
+            "every site the same dataset. If each has data of its own, set `use_distributed_sampler=False` at all "
+            "sites, and begin a run at a new URL."
+        )
+
 
 @dataclass(frozen=True)
 class DataReport:
@@ -78,6 +92,8 @@ class DataReport:
     step_samples: Positive = 1
     # The share of the run's latest steps that it has made itself. It is 0 for a site that is leaving.
     speed: Annotated[float, msgspec.Meta(ge=0, le=1)] = 1.0
+    # An epoch that the site can't begin, and the order of the loader that it has built anew for that epoch.
+    new_order: tuple[Count, SampleOrder] | None = None
 
     @property
     def rate(self) -> float:
@@ -95,10 +111,17 @@ class DataLedger:
     unassigned: Ranges = field(default_factory=list)
     # By replica: the samples of the rounds in which it blew up.
     rejected: list[Ranges] = field(default_factory=list)
+    # The epoch from which `order` holds.
+    ordered_since: Count = 0
 
     @property
     def remaining(self) -> Ranges:
         return ranges.union(self.unassigned, *self.assigned)
+
+    @property
+    def current_epoch(self) -> int:
+        """The first epoch that has samples left."""
+        return self.order.epoch_of(remaining[0][0]) if (remaining := self.remaining) else self.next_epoch
 
     def assigned_to(self, replica: int) -> Ranges:
         return self.assigned[replica] if replica < len(self.assigned) else []
@@ -149,6 +172,9 @@ class DataLedger:
         ledger = self.without(ranges.union(*(reports[replica].trained for replica in counted)))
         for replica in blown_up:
             ledger = ledger._rejecting(replica, ranges.union(reports[replica].trained, reports[replica].partly_sent))
+        for epoch, order in filter(None, (report.new_order for _, report in sorted(reports.items()))):
+            if ledger.ordered_since < epoch == ledger.current_epoch:
+                ledger = DataLedger(order, next_epoch=epoch, ordered_since=epoch)
         staying = {replica: report for replica, report in sorted(reports.items()) if report.rate}
         round_samples = sync_every * sum(report.step_samples for report in staying.values())
         return ledger.dealt_ahead(round_samples, max_epochs)._dealt_to(staying)

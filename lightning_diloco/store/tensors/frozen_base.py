@@ -21,8 +21,8 @@ from lightning_diloco.store.tensors.local_state import real_shard
 from lightning_diloco.store.tensors.routing import Router
 from lightning_diloco.weights.global_weights import GlobalWeights
 
-# Frozen parameters up to this total size are stored when the run begins, and every site takes them, as DDP's ranks take
-# rank 0's. They are likely to be drawn at random. Larger ones are a base model, which each site must load itself.
+# Frozen parameters up to this total size may be drawn at random. They are stored when the run begins, and a site with
+# another seed takes them, as DDP's ranks take rank 0's. Larger ones are a base model, which each site must load itself.
 SMALL_BYTES = MB
 
 

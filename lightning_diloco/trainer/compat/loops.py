@@ -13,7 +13,6 @@ from lightning_diloco.patches import Patch, overriding, replaced
 from lightning_diloco.trainer.compat.fetcher import LazyFetcher
 from lightning_diloco.trainer.compat.trainer_state import can_stop_early, train_loaders, validates_by_clock
 from lightning_diloco.trainer.fit import Fit
-from lightning_diloco.trainer.lockstep import is_last_epoch
 from lightning_diloco.trainer.namespaces import in_both_namespaces
 
 # The classes below are mixins, and have these bases only for type checking.
@@ -155,7 +154,7 @@ class EpochLoop(_TrainingEpochLoop):
     def update_lr_schedulers(self, interval: str, update_plateau_schedulers: bool) -> None:
         """Leave out the steps that a site makes after the batch's syncs, when it knows how far the run is."""
         epochs = self.fit.site.epochs if self.fit.site and not update_plateau_schedulers else None
-        if not (epochs and (epochs.schedules_by_data if interval == "step" else is_last_epoch(self.trainer))):
+        if not (epochs and (epochs.schedules_by_data if interval == "step" else epochs.may_reopen)):
             super().update_lr_schedulers(interval, update_plateau_schedulers)
 
     @override

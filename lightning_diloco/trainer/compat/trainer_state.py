@@ -124,6 +124,11 @@ def train_loaders(trainer: Trainer) -> list[Any]:
     return [] if combined is None else combined.flattened
 
 
+def cycles_loaders(trainer: Trainer) -> bool:
+    """Return whether an epoch of several loaders lasts as long as the longest, while the others start again."""
+    return getattr(trainer.fit_loop._combined_loader, "_mode", None) == "max_size_cycle"
+
+
 def validates_by_clock(trainer: Trainer) -> bool:
     return getattr(trainer, "_val_check_time_interval", None) is not None
 

@@ -10,17 +10,18 @@ from typing import Any
 import numpy as np
 import torch
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
-from lightning.pytorch.utilities.data import has_iterable_dataset, sized_len
+from lightning.pytorch.utilities.data import sized_len
 from torch.utils.data import DataLoader
 
-from lightning_diloco.checkpoint import random_state
+from lightning_diloco import random_state
 from lightning_diloco.comm.checksums import checksum
-from lightning_diloco.noise import mixed_seed
 from lightning_diloco.patches import Patch
-from lightning_diloco.store.data.streams import StreamTurns
+from lightning_diloco.store.data.loaders import index_patch, is_map_style
+from lightning_diloco.store.data.noise import generator_for_workers
+from lightning_diloco.store.data.undealt import UndealtLoader
 from lightning_diloco.trainer.compat.fetcher import drawing_order_once
 from lightning_diloco.trainer.resume.samplers import SamplerState, State, samplers_in
-from lightning_diloco.trainer.sites.loader import DealtLoader
+from lightning_diloco.trainer.sites.loaders import DealtLoaders
 
 _END = object()
 
@@ -57,13 +58,6 @@ def _first_index(drawn: Any) -> int | None:
     return None if " at 0x" in repr(drawn) else checksum(drawn)
 
 
-def _sampler_patch(loader: Any) -> Patch | None:
-    """Return the patch for the sampler that orders a map-style DataLoader, or None for any other loader."""
-    if not isinstance(loader, DataLoader) or has_iterable_dataset(loader):
-        return None
-    return Patch.LOADER_SAMPLER if loader.batch_sampler is None else Patch.LOADER_BATCH_SAMPLER
-
-
 class _WatchedSampler:
     """Wraps a sampler, and reports the first index of each pass to `note_first`.
 
@@ -97,7 +91,7 @@ class TrackedLoader:
     """Wraps a loader and tracks its position.
 
     `saved` is an earlier `state()` to continue from. Only its "yielded" entry is required.
-    At a site, `replica` sets the loader's workers apart from other sites', and `turns` picks the batches to yield.
+    At a site, `at_site` opens the loader, and picks the batches to yield.
     """
 
     def __init__(
@@ -106,12 +100,13 @@ class TrackedLoader:
         device: torch.device,
         saved: dict[str, Any] | None,
         samplers: SamplerState,
-        replica: int = 0,
-        turns: StreamTurns | None = None,
+        epoch: Callable[[], int],
+        at_site: UndealtLoader | None,
     ) -> None:
         self.loader = loader
-        self._replica = replica
-        self._turns = turns
+        self._epoch = epoch
+        self._at_site = at_site
+        self._turns = at_site.turns if at_site else None
         self._samplers = samplers
         self._samplers_at_start: State = {}
         self._device = device
@@ -179,28 +174,35 @@ class TrackedLoader:
             "first_index": self._first_index,
             "samplers_at_start": self._samplers_at_start,
             "random": random_state.capture(self._device, self._generators),
+            "common_random": self._at_site.common.values if self._at_site else None,
             "read_ahead": self.reads_ahead,
             "loader": deepcopy(self.loader.state_dict()) if is_stateful(self.loader) else None,
         }
 
-    def _open(self, undo: ExitStack) -> None:
+    def _prepare(self, undo: ExitStack) -> None:
         """Give the loader a separate generator for its workers' seeds, so that every pass makes exactly one draw."""
-        if isinstance(self.loader, DataLoader):
-            seed = int(torch.empty((), dtype=torch.int64).random_(generator=self.loader.generator))
-            seed = mixed_seed(seed, self._replica) if self._replica else seed
-            undo.enter_context(Patch.LOADER_GENERATOR.replace(self.loader, torch.Generator().manual_seed(seed)))
+        is_stock = isinstance(self.loader, DataLoader)
+        if is_stock and not self._at_site:
+            undo.enter_context(Patch.LOADER_GENERATOR.replace(self.loader, generator_for_workers(self.loader, 0)))
+        if is_stock:
             undo.enter_context(drawing_order_once(self.loader))
+        if self._at_site:
+            undo.enter_context(self._at_site.opening(self._epoch()))
+
+    def _open(self) -> Iterator[Any]:
+        return self._at_site.open() if self._at_site else iter(self.loader)
 
     def _start_pass(self) -> Any:
         self._yielded = 0
         self._samplers_at_start = self._samplers.changes()
         self._random_at_start = random_state.capture(self._device, self._generators)
         with ExitStack() as undo:
-            self._open(undo)
-            if (patch := _sampler_patch(self.loader)) and type(self.loader).__iter__ is DataLoader.__iter__:
+            self._prepare(undo)
+            if is_map_style(self.loader) and type(self.loader).__iter__ is DataLoader.__iter__:
+                patch = index_patch(self.loader)
                 watched = _WatchedSampler(getattr(self.loader, patch.attribute), self._note_first)
                 undo.enter_context(patch.replace(self.loader, watched))
-            self._iterator = iter(self.loader)
+            self._iterator = self._open()
             return next(self._iterator, _END)
 
     def _note_first(self, index: int | None) -> None:
@@ -215,9 +217,11 @@ class TrackedLoader:
             with random_state.isolated(self._device):
                 if self._random_at_start is not None:
                     random_state.restore(self._random_at_start, self._device, self._generators)
-                self._open(undo)
+                self._prepare(undo)
                 self._skip(saved, undo)
-                self._iterator = iter(self.loader)
+                self._iterator = self._open()
+            if self._at_site and self._at_site.is_stream and saved.get("common_random"):
+                self._at_site.common.values = saved["common_random"]
             if saved.get("read_ahead"):  # an uninterrupted run would have read this batch a step earlier
                 undo.enter_context(random_state.isolated(self._device))
                 random_state.restore(saved["random"], self._device)
@@ -226,7 +230,8 @@ class TrackedLoader:
     def _skip(self, saved: dict[str, Any], undo: ExitStack) -> None:
         if is_stateful(self.loader) and saved.get("loader") is not None:
             self.loader.load_state_dict(saved["loader"])
-        elif patch := _sampler_patch(self.loader):
+        elif is_map_style(self.loader):
+            patch = index_patch(self.loader)
             self._samplers.restore(self._samplers_at_start)
             sampler = getattr(self.loader, patch.attribute)
             indices = iter(sampler)
@@ -281,16 +286,16 @@ class TrackedLoader:
 
 
 class DataPosition:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, epoch: Callable[[], int]) -> None:
         self.device = device
+        self._epoch = epoch
         self._tracked: list[TrackedLoader] = []
         self._samplers: list[SamplerState] = []
         # The saved state of each loader, until `track` hands it to that loader's `TrackedLoader`.
         self._saved: list[dict[str, Any]] = []
-        # A site sets its number, and one of the other two.
-        self.replica = 0
-        self.dealt: DealtLoader | None = None
-        self.stream_turns: StreamTurns | None = None
+        # A site sets one of these two.
+        self.dealt: DealtLoaders | None = None
+        self.at_site: Callable[[Any], UndealtLoader] | None = None
         # True from a reload until the first batch of the new loaders is drawn.
         self._is_reloaded = False
 
@@ -316,7 +321,7 @@ class DataPosition:
 
     def track(self, loaders: list[Any], continues: bool, reads_ahead: bool) -> list[Any]:
         if self.dealt is not None:
-            return [self.dealt]
+            return self.dealt.stand_ins(loaders)
         self._is_reloaded = False
         if not self._tracks(loaders):
             if self._saved and len(self._saved) != len(loaders):
@@ -325,7 +330,9 @@ class DataPosition:
                     "now. Pass the same loaders, or start a new run from `load_global_weights`."
                 )
             self._tracked = [
-                TrackedLoader(loader, self.device, saved, samplers, self.replica, self.stream_turns)
+                TrackedLoader(
+                    loader, self.device, saved, samplers, self._epoch, self.at_site(loader) if self.at_site else None
+                )
                 for loader, saved, samplers in zip_longest(loaders, self._saved, self._samplers)
             ]
             self._saved = []

@@ -7,7 +7,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping
 from torch import Tensor
 
-from lightning_diloco.checkpoint import random_state
+from lightning_diloco import random_state
 from lightning_diloco.comm.tensors import copy_each, local
 from lightning_diloco.engine.counters import RoundCounters
 from lightning_diloco.names import listed

@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_diloco.checkpoint import random_state
+from lightning_diloco import random_state
 from lightning_diloco.trainer.compat import trainer_state
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, ProgressBar
 
-from lightning_diloco.checkpoint import random_state
+from lightning_diloco import random_state
 from lightning_diloco.checkpoint.sources import CheckpointSource
 from lightning_diloco.names import NameMatcher
 from lightning_diloco.replica.replica import Replica

@@ -1,6 +1,7 @@
 """Runs a site's epochs by the data that the run deals to it, and keeps its schedulers at the run's progress."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -9,11 +10,13 @@ from lightning_diloco.engine.loop import TUNING_STEP
 from lightning_diloco.replica.replica import Replica
 from lightning_diloco.store.data import ranges
 from lightning_diloco.store.data.assignment import Assignment, saved_ledger
-from lightning_diloco.store.data.ledger import DataLedger, SampleOrder
+from lightning_diloco.store.data.dealt_batches import longest_of, order_of
+from lightning_diloco.store.data.ledger import DataLedger, SampleOrder, require_same_length
+from lightning_diloco.store.data.loaders import batch_size_of, sampler_of
 from lightning_diloco.store.options import StoreExchange
 from lightning_diloco.trainer.compat import trainer_state
 from lightning_diloco.trainer.lockstep import is_last_epoch
-from lightning_diloco.trainer.sites.loader import DealtLoader, batch_size_of, sampler_of
+from lightning_diloco.trainer.sites.loaders import DealtLoaders
 
 
 class DealtEpochs:
@@ -26,52 +29,69 @@ class DealtEpochs:
     """
 
     def __init__(
-        self,
-        trainer: Trainer,
-        loader: Any,
-        replica: Replica,
-        store: StoreExchange,
-        spans_run: bool,
-        saved: dict[str, Any],
+        self, trainer: Trainer, replica: Replica, store: StoreExchange, spans_run: bool, saved: dict[str, Any]
     ) -> None:
         self._trainer = trainer
+        self._store = store
         shard = replica.groups.topology.data_shard(replica.groups.rank)
-        batch_size = batch_size_of(loader) * shard[1]
-        sampler = sampler_of(loader)
-        length = len(sampler.dataset)
-        self._nominal_batches = int(trainer.num_training_batches)
-        is_limited = self._nominal_batches < len(loader)
-        self._nominal_samples = self._nominal_batches * batch_size if is_limited else length / (store.replicas or 1)
+        self._ranks = shard[1]
         shards = store.replicas or store.number + 1
-        order = SampleOrder(
-            length, sampler.seed, sampler.shuffle, shards, int(self._nominal_samples) if is_limited else length
-        )
+        order, batch_size, drops_last = self._measure_loaders(shards)
         max_epochs = -1 if trainer.max_epochs is None else trainer.max_epochs
-        self._drops_last = getattr(loader.batch_sampler, "drop_last", False)
+        self.is_reloaded = bool(trainer.reload_dataloaders_every_n_epochs)  # type: ignore[attr-defined]
 
         state = next((data["dealt"] for data in saved.get("data") or () if "dealt" in data), None)
         ledger = saved_ledger(state) if state else None
-        if ledger is None or ledger.order.length != length:
+        if ledger is None or (ledger.order.length != order.length and not self.is_reloaded):
             ledger = self._ledger_from_counters(order, batch_size)
             state = None
         accumulation = trainer.accumulate_grad_batches
         # A site that measures its link makes a few steps before it joins, on data that it deals to itself.
         ledger = ledger.dealt_ahead(TUNING_STEP * batch_size * accumulation * shards, max_epochs)
-        self.assignment = Assignment(store.number, ledger, batch_size, self._drops_last, accumulation, max_epochs)
+        self.assignment = Assignment(store.number, ledger, batch_size, drops_last, accumulation, max_epochs)
+        self.assignment.may_change_length = self.is_reloaded
         if state:
             self.assignment.restore(state)
-        self.loader = DealtLoader(loader, self.assignment, trainer, shard, store.number)
+        self.loaders = DealtLoaders(self.assignment, trainer, shard)
         self.schedules_by_data = spans_run and max_epochs > 0 and trainer.lightning_module.automatic_optimization
         self._furthest = 0, 0
         # The steps that the schedulers have made, if they go by the data.
         self.scheduled_steps = saved.get("scheduled_steps", trainer.global_step)
+
+    def _measure_loaders(self, shards: int) -> tuple[SampleOrder, int, bool]:
+        """Note the nominal epoch of the present loaders. Return their order, the site's batch size and `drop_last`."""
+        loader = longest_of(trainer_state.train_loaders(self._trainer))
+        batch_size = batch_size_of(loader) * self._ranks
+        self._nominal_batches = int(self._trainer.num_training_batches)
+        limit = self._nominal_batches * batch_size if self._nominal_batches < len(loader) else None
+        self._nominal_samples = limit or len(sampler_of(loader).dataset) / (self._store.replicas or 1)
+        return order_of(loader, shards, limit), batch_size, getattr(loader.batch_sampler, "drop_last", False)
+
+    def follow_reload(self) -> bool:
+        """Take over the loaders of an epoch that begins. Return whether a sync must first tell the run their length."""
+        assignment = self.assignment
+        ledger = assignment.ledger
+        epoch = self._trainer.current_epoch
+        order, assignment.batch_size, assignment.drops_last = self._measure_loaders(ledger.order.shards)
+        assignment.new_order = None
+        if order.length != ledger.order.length and ledger.ordered_since < epoch == ledger.current_epoch:
+            assignment.new_order = epoch, replace(order, seed=ledger.order.seed)
+        elif epoch >= ledger.current_epoch:
+            require_same_length(ledger.order, order, self._store.url)
+        return assignment.new_order is not None
+
+    @property
+    def waits_for_epochs_end(self) -> bool:
+        """Whether other sites have samples left in this epoch, which a later epoch's loaders may not hold."""
+        is_unfinished = self.assignment.ledger.current_epoch <= self._trainer.current_epoch
+        return self.is_reloaded and is_unfinished and not self.batches_left
 
     def _ledger_from_counters(self, order: SampleOrder, batch_size: int) -> DataLedger:
         """Return the ledger of a run that begins where this Trainer is, as after a checkpoint of a run under DDP."""
         trainer = self._trainer
         epoch = trainer.current_epoch
         done = trainer_state.batches_this_epoch(trainer) * batch_size if trainer_state.is_in_epoch(trainer) else 0
-        ledger = DataLedger(order, next_epoch=epoch).dealt_ahead(1, max_epochs=epoch + 1)
+        ledger = DataLedger(order, next_epoch=epoch, ordered_since=epoch).dealt_ahead(1, max_epochs=epoch + 1)
         return ledger.without(ranges.union(*(ranges.first(own, done) for own in ledger.assigned)))
 
     @property
@@ -87,7 +107,7 @@ class DealtEpochs:
         return self.assignment.next_epoch(self._trainer.current_epoch) is None
 
     def drop_short_batch(self) -> None:
-        if self._drops_last and not self.batches_left:
+        if self.assignment.drops_last and not self.batches_left:
             self.assignment.skip_rest(self._trainer.current_epoch)
 
     def skip_finished_epochs(self) -> None:
@@ -97,10 +117,14 @@ class DealtEpochs:
             trainer_state.step_epoch_schedulers(trainer)
             trainer_state.skip_epoch(trainer)
 
+    @property
+    def may_reopen(self) -> bool:
+        return self.is_reloaded or is_last_epoch(self._trainer)
+
     def settle_epoch(self, has_stepped_schedulers: bool, is_cut_off: bool) -> None:
         """Tell Lightning whether the latest batch has ended the epoch, which a sync may have changed.
 
-        An epoch before the last never reopens, because the next one can take what is dealt late.
+        An epoch reopens only if the next one can't take what is dealt late.
         With `is_cut_off`, the site stops before the run has ended.
         """
         trainer = self._trainer

@@ -2,22 +2,24 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities.data import has_iterable_dataset, sized_len
+from lightning.pytorch.utilities.data import sized_len
 
 from lightning_diloco.engine.loop import Loop
-from lightning_diloco.noise import seed_for_site
 from lightning_diloco.replica.replica import Replica
+from lightning_diloco.store.data.noise import script_seeds, seed_for_site
 from lightning_diloco.store.data.streams import StreamTurns
+from lightning_diloco.store.data.undealt import UndealtLoader
 from lightning_diloco.store.options import StoreExchange
 from lightning_diloco.store.transport import SiteData
 from lightning_diloco.trainer.compat import trainer_state
 from lightning_diloco.trainer.lockstep import is_last_epoch, is_out_of_steps
 from lightning_diloco.trainer.resume.data import DataPosition
 from lightning_diloco.trainer.sites.epochs import DealtEpochs
-from lightning_diloco.trainer.sites.loader import dealable_loader
+from lightning_diloco.trainer.sites.loaders import can_deal
 
 
 class SiteFit:
@@ -44,8 +46,9 @@ class SiteFit:
         self._number = store.number
         self._advance = advance
         self._must_leave = must_leave
-        loader = dealable_loader(trainer, replica.training_shard)
-        self._epochs = DealtEpochs(trainer, loader, replica, store, spans_run, saved) if loader else None
+        is_dealt = can_deal(trainer, replica.training_shard)
+        self._epochs = DealtEpochs(trainer, replica, store, spans_run, saved) if is_dealt else None
+        self._script_seeds = script_seeds()
         self.stream_turns = StreamTurns(store, replica.groups)
         self.stream_turns.has_resumed = bool(saved)
         # The saves of earlier releases don't say whose noise they hold, and must resume exactly.
@@ -67,21 +70,21 @@ class SiteFit:
         trainer = self._trainer
         self._loop = loop
         self._jumps_before_epoch = self._jumps
-        data.replica = self._number
-        # A stream's first batch is compared with the other sites', so it must be drawn without this site's noise.
-        if not any(map(has_iterable_dataset, trainer_state.train_loaders(trainer))):
-            self.seed_noise()
+        if not self._has_own_noise:
+            seed_for_site(self._number, loop.steps)
         if (epochs := self.epochs) is None:
-            data.stream_turns = self.stream_turns
+            self.stream_turns.sync = partial(self._advance, loop.sync_for_data)
+            data.at_site = partial(UndealtLoader, turns=self.stream_turns, seeds=self._script_seeds)
             if trainer_state.has_sampler_for(trainer, self._replica.training_shard) and self._has_fixed_shard:
                 self.stream_turns.checksum = 0
             elif trainer_state.injects_samplers(trainer):
                 self.stream_turns.identify_by_sampler(trainer_state.train_loaders(trainer)[0])
             return
-        data.dealt = epochs.loader
+        data.dealt = epochs.loaders
         if not is_in_epoch:
             self.before_epoch()
             return
+        # A save follows `after_step`, which has already waited for a reloaded epoch to end.
         has_ended = trainer.is_last_batch and not is_last_epoch(trainer)
         self._await_data()
         epochs.settle_epoch(has_ended or (trainer.is_last_batch and epochs.is_run_complete), self._is_cut_off)
@@ -92,11 +95,6 @@ class SiteFit:
         site = self._replica.layout.site
         return bool(site and site[1])
 
-    def seed_noise(self) -> None:
-        if not self._has_own_noise:
-            self._has_own_noise = True
-            seed_for_site(self._number, self._loop.steps)
-
     def before_epoch(self) -> None:
         trainer = self._trainer
         self._jumps_before_epoch = self._jumps
@@ -106,6 +104,12 @@ class SiteFit:
             trainer.should_stop |= self._loop.is_ending or epochs.is_out_of_data
             epochs.skip_finished_epochs()
             epochs.step_schedulers(self._loop.is_ending)
+
+    def start_epoch(self) -> None:
+        """Have the run deal this epoch by the length of the loaders that Lightning has just built."""
+        epochs = self.epochs
+        while epochs and epochs.is_reloaded and epochs.follow_reload() and self._sync_for_data(epochs):
+            pass
 
     def before_drawing_batch(self) -> None:
         trainer = self._trainer
@@ -133,7 +137,7 @@ class SiteFit:
         if epochs := self.epochs:
             trainer = self._trainer
             self._await_data()
-            epochs.settle_epoch(trainer.is_last_batch and not is_last_epoch(trainer), self._is_cut_off)
+            epochs.settle_epoch(trainer.is_last_batch and not epochs.may_reopen, self._is_cut_off)
             if not epochs.assignment.is_within_step:
                 epochs.step_schedulers(self._loop.is_ending or is_out_of_steps(trainer))
 
@@ -150,17 +154,20 @@ class SiteFit:
         """Sync until the site has a batch to train, or the run is over."""
         epochs = self.epochs
         assert epochs is not None
-        assignment = epochs.assignment
-        loop = self._loop
-        while epochs.is_out_of_data and not epochs.is_run_complete:
-            if loop.is_ending or is_out_of_steps(self._trainer) or self._must_leave():
+        while (epochs.is_out_of_data or epochs.waits_for_epochs_end) and not epochs.is_run_complete:
+            assignment = epochs.assignment
+            assignment.skip_rest(assignment.ledger.next_epoch if epochs.is_out_of_data else self._trainer.current_epoch)
+            if not self._sync_for_data(epochs):
                 return
-            assignment.skip_rest(assignment.ledger.next_epoch)
-            assignment.is_waiting = True
-            self._advance(loop.sync_for_data)
-            assignment.is_waiting = False
         if epochs.is_run_complete:
-            self._advance(loop.finish)
+            self._advance(self._loop.finish)
+
+    def _sync_for_data(self, epochs: DealtEpochs) -> bool:
+        """Make a sync without further steps. Return False instead if the site is to stop."""
+        if self._loop.is_ending or is_out_of_steps(self._trainer) or self._must_leave():
+            return False
+        epochs.assignment.wait_in(partial(self._advance, self._loop.sync_for_data_or_end))
+        return True
 
     @property
     def _jumps(self) -> int:
@@ -195,4 +202,4 @@ class SiteFit:
         scheduled = (
             {"scheduled_steps": self.epochs.scheduled_steps} if self.epochs and self.epochs.schedules_by_data else {}
         )
-        return scheduled | {"noise_of": self._number if self._has_own_noise else None}
+        return scheduled | {"noise_of": self._number}
