@@ -10,10 +10,9 @@ import torch
 
 
 def capture(device: torch.device, generators: Sequence[torch.Generator] = ()) -> dict[str, Any]:
-    name, keys, *rest = np.random.get_state()
     return {
         "python": random.getstate(),
-        "numpy": (name, np.asarray(keys).tolist(), *rest),
+        "numpy": np.random.get_state(),
         "torch": torch.get_rng_state(),
         "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
         "generators": [generator.get_state() for generator in generators],

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from lightning_diloco.algorithm.settings import Settings
 from lightning_diloco.collective.transport import CollectiveTransport
+from lightning_diloco.comm.checksums import checksum
 from lightning_diloco.comm.groups import Groups, gather_or_raise
 from lightning_diloco.comm.topology import Topology
 from lightning_diloco.comm.world import cuda_backend_in, join_world
@@ -49,9 +50,14 @@ def build_groups(
     `what` names these values in the error message.
     """
     unbind_world(topology, settings.outer_backend)
-    agree = partial(require_same, what, settings.job_summary() | dict(shared))
+    description = settings.job_summary() | dict(shared)
     return Groups(
-        topology, timeout=timeout, inner_backend=inner_backend, outer_backend=settings.outer_backend, agree=agree
+        topology,
+        timeout=timeout,
+        inner_backend=inner_backend,
+        outer_backend=settings.outer_backend,
+        fingerprint=checksum(description),
+        explain=partial(require_same, what, description),
     )
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_diloco.comm.checksums import checksum
-from lightning_diloco.comm.context import Context
+from lightning_diloco.comm.context import RankSet
 from lightning_diloco.comm.tensors import same_bits
 from lightning_diloco.storage.records import DamagedError
 
@@ -43,7 +43,7 @@ def follow(path: Path, main: Mapping[str, Any], url: str) -> Tensor:
         raise DamagedError(f"{url} needs the entry {list(path)} of its .ckpt, which is gone.") from None
 
 
-def leave_out_repeated_buffers(by_name: dict[str, Any], state_dict: Mapping[str, Any], world: Context) -> None:
+def leave_out_repeated_buffers(by_name: dict[str, Any], state_dict: Mapping[str, Any], world: RankSet) -> None:
     """Replace large buffers that are stored elsewhere, such as constant tables, with a mark. Collective."""
     large = {
         (kind, name): value

@@ -23,7 +23,7 @@ from lightning_diloco.checkpoint.search import Candidate
 from lightning_diloco.checkpoint.storage_waits import gather_from_storage, on_first_rank
 from lightning_diloco.checkpoint.stored_weights import is_hyperparameter_key
 from lightning_diloco.checkpoint.upload import StagedPart, Staging, Upload
-from lightning_diloco.comm.context import Context
+from lightning_diloco.comm.context import RankSet
 from lightning_diloco.comm.groups import gather_or_raise, run_or_raise
 from lightning_diloco.comm.nested import copy_with
 from lightning_diloco.comm.tensors import reshard
@@ -61,7 +61,7 @@ class Saver:
     `open`, `claim`, `save`, `remove` and `wait` are collective.
     """
 
-    def __init__(self, world: Context, timeout: timedelta, lineage: Lineage) -> None:
+    def __init__(self, world: RankSet, timeout: timedelta, lineage: Lineage) -> None:
         self._world = world
         self.policy = RetryPolicy(timeout.total_seconds(), retries_until_timeout=True)
         self.lineage = lineage

@@ -15,7 +15,7 @@ from lightning_diloco.checkpoint.catalog import KEY, Catalog, SaveManifest
 from lightning_diloco.checkpoint.rank_files import RankFiles, read_whole
 from lightning_diloco.checkpoint.search import Candidate
 from lightning_diloco.checkpoint.stored_weights import StoredWeights, read_main, side_named_in
-from lightning_diloco.comm.context import Context
+from lightning_diloco.comm.context import RankSet
 from lightning_diloco.comm.groups import Groups
 from lightning_diloco.comm.parts import Shard
 from lightning_diloco.comm.tensors import local, parameters_of
@@ -145,7 +145,7 @@ class CheckpointSource:
         An ordinary checkpoint has no outer state, so rounds and the warm-up count from the resume.
         """
 
-    def warn_of_not_restored(self, world: Context) -> None:
+    def warn_of_not_restored(self, world: RankSet) -> None:
         own = [*self.not_restored, *self.progress.get("losses", ())]
         if not_restored := dict.fromkeys(what for of_rank in world.gather_objects(own) for what in of_rank):
             warn_on_first_rank(f"Resuming from {self.url} could not carry over {'; '.join(not_restored)}.")
@@ -166,7 +166,7 @@ class FileSource(CheckpointSource):
             state.keep_options(loop, {"settings": self._entry["settings"], "is_tuning": True})
 
 
-def announce_file_alone(url: str, world: Context) -> None:
+def announce_file_alone(url: str, world: RankSet) -> None:
     if world.rank == 0:
         log.warning(
             f"DiLoCo: resuming from {url} alone, without a side folder that matches it: the outer momentum, the round "

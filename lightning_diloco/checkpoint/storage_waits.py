@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from lightning_diloco.comm.context import Context
+from lightning_diloco.comm.context import RankSet
 from lightning_diloco.comm.groups import gather_or_raise
 from lightning_diloco.tasks import LongWait, Task
 
@@ -13,7 +13,7 @@ T = TypeVar("T")
 POLL_SECONDS = 0.5
 
 
-def gather_from_storage(world: Context, action: Callable[[], T], purpose: str) -> list[T]:
+def gather_from_storage(world: RankSet, action: Callable[[], T], purpose: str) -> list[T]:
     """Like `gather_or_raise`, for an `action` that uses storage and runs no collective.
 
     `purpose` completes the message "waiting for ranks ... to", so it must start with a verb.
@@ -31,6 +31,6 @@ def gather_from_storage(world: Context, action: Callable[[], T], purpose: str) -
         task.abandon()
 
 
-def on_first_rank(world: Context, action: Callable[[], T], purpose: str) -> T:
+def on_first_rank(world: RankSet, action: Callable[[], T], purpose: str) -> T:
     """Like `gather_from_storage`, but only rank 0 runs `action`. Every rank gets the result."""
     return gather_from_storage(world, lambda: [] if world.rank else [action()], purpose)[0][0]

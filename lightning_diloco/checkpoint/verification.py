@@ -10,13 +10,13 @@ from lightning_diloco.checkpoint.catalog import FABRIC_KEY, MAIN, Catalog
 from lightning_diloco.checkpoint.search import Candidate
 from lightning_diloco.checkpoint.storage_waits import gather_from_storage, on_first_rank
 from lightning_diloco.checkpoint.stored_weights import lacks_side_folder, read_tensors
-from lightning_diloco.comm.context import Context
+from lightning_diloco.comm.context import RankSet
 from lightning_diloco.storage.records import DamagedError
 
 T = TypeVar("T")
 
 
-def first_usable(candidates: Sequence[Candidate], world: Context, will_train: bool) -> Candidate:
+def first_usable(candidates: Sequence[Candidate], world: RankSet, will_train: bool) -> Candidate:
     """Return the newest candidate that is whole, or else the newest whose file is enough. Collective.
 
     A result without a `manifest` is to be read as an ordinary checkpoint.
@@ -65,7 +65,7 @@ def first_usable(candidates: Sequence[Candidate], world: Context, will_train: bo
     raise DamagedError(f"{' '.join(problems)} Restore what is missing or damaged, or name an earlier checkpoint.")
 
 
-def _ask_first_rank(world: Context, action: Callable[[], T], purpose: str) -> T:
+def _ask_first_rank(world: RankSet, action: Callable[[], T], purpose: str) -> T:
     """Like `on_first_rank`, but a DamagedError keeps its class on every rank."""
 
     def answer() -> T | DamagedError:
@@ -94,7 +94,7 @@ def _look_at(candidate: Candidate) -> tuple[bool, bool]:
         raise DamagedError(f"{candidate.url} is missing.") from None
 
 
-def _damage_in_side(candidate: Candidate, world: Context, purpose: str) -> str | None:
+def _damage_in_side(candidate: Candidate, world: RankSet, purpose: str) -> str | None:
     """Return what is damaged in the side folder, or None. The ranks share the reading."""
 
     def verify() -> str | None:

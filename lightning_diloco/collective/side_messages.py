@@ -8,13 +8,11 @@ import torch
 
 from lightning_diloco.collective.window import BucketTransfer, TransferWindow
 from lightning_diloco.comm.groups import Groups
+from lightning_diloco.comm.mailbox import Tag
 from lightning_diloco.comm.work import Work
 from lightning_diloco.engine.meetings import Header
 from lightning_diloco.weights.buffers import Buffers
 from lightning_diloco.weights.merging import AVERAGED, Changes, NamedTensors, merge
-
-_TOTALS_TAG = 0
-_BUFFERS_TAG = 1
 
 
 def _as_tensors(messages: dict[int, bytearray]) -> dict[int, torch.Tensor]:
@@ -39,11 +37,11 @@ class ChangedBuffers:
         self._work = Work()
 
     def send(self, headers: Sequence[Header]) -> None:
-        peers = [rank for rank in self._groups.link.ranks if rank != self._groups.rank]
-        self._received = {rank: bytearray(size) for rank in peers if (size := headers[rank].buffer_bytes)}
-        sends = _as_tensors(dict.fromkeys(peers, self.message))
-        receives = _as_tensors(self._received)
-        self._work = self._groups.headers.send_receive(sends, receives, _BUFFERS_TAG)
+        link = self._groups.link
+        sizes = {peer: headers[rank].buffer_bytes for peer, rank in enumerate(link.ranks) if peer != link.rank}
+        self._received = {peer: bytearray(size) for peer, size in sizes.items() if size}
+        sends = _as_tensors(dict.fromkeys(sizes, self.message))
+        self._work = link.send_receive(sends, _as_tensors(self._received), Tag.BUFFERS)
 
     def merge(self, members: Sequence[int]) -> NamedTensors:
         if not self._merges:
@@ -51,8 +49,8 @@ class ChangedBuffers:
         buffers = self._buffers
         link = self._groups.link
         self._work.wait()
-        by_rank = {rank: pickle.loads(message) for rank, message in self._received.items()}
-        changes = [(by_rank | {self._groups.rank: self.own}).get(rank, {}) for rank in link.ranks]
+        by_replica = {peer: pickle.loads(message) for peer, message in self._received.items()} | {link.rank: self.own}
+        changes = [by_replica.get(replica, {}) for replica in range(link.size)]
         # A frozen parameter has no global copy before its first change.
         # So the replicas that didn't change it send their values too.
         averaged = [changed.get(AVERAGED, {}) for changed in changes]
@@ -89,16 +87,13 @@ class SyncTotals:
     def transfer(self) -> BucketTransfer:
         """Exchange the totals with the peers. This transfer must come after the buckets' transfers."""
         window = self._window
-        headers = self._groups.headers
-        ranks = self._groups.link.ranks
+        link = self._groups.link
         yield
-        receiving = headers.send_receive(
-            {}, {ranks[peer]: self._peer_totals[peer] for peer in window.peers}, _TOTALS_TAG
-        )
+        receiving = link.send_receive({}, {peer: self._peer_totals[peer] for peer in window.peers}, Tag.TOTALS)
         yield
         own = RankTotals(*window.products.norm_and_drift(len(window.members)), window.bytes_sent, self._meeting_seconds)
         row = self._peer_totals[window.own].copy_(self._peer_totals.new_tensor(own))
-        sending = headers.send_receive({ranks[peer]: row for peer in window.peers}, {}, _TOTALS_TAG)
+        sending = link.send_receive({peer: row for peer in window.peers}, {}, Tag.TOTALS)
         yield
         receiving.wait()
         sending.wait()

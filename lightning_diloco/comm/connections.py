@@ -4,16 +4,39 @@ One connection carries at most its send buffer, 4 MB by default, per round trip.
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from lightning_diloco.comm.context import Context
+from lightning_diloco.comm.sockets import Sockets
 from lightning_diloco.comm.work import Work
+from lightning_diloco.tasks import Task
 
 # A smaller piece costs more to post than it gains.
 _SMALLEST_PIECE_BYTES = 2**18
 _TAGS = 2
+
+
+def connect_again(context: Context, numbers: range) -> list[Context]:
+    """Return further contexts of the same ranks, for point-to-point messages on the host. They connect side by side.
+
+    `new_group` can't do that, because its calls must come in order and share one connection to the store.
+    """
+    store = context.group.get_group_store()
+
+    def connect(number: int) -> Any:
+        own_store = dist.PrefixStore(f"connection/{number}", store.clone())
+        return dist.ProcessGroupGloo(own_store, context.rank, context.size, context.peers.timeout)
+
+    def connect_all() -> list[Any]:
+        return [task.result() for task in [Task(partial(connect, number), "diloco-connect") for number in numbers]]
+
+    made: Sockets = {}
+    return [context.with_group(group, made) for group in context.peers.connect(connect_all, made)]
 
 
 class Connections:

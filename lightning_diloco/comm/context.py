@@ -1,7 +1,10 @@
 """Bucketed collectives over a set of ranks."""
 
+import pickle
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from copy import copy
 from datetime import timedelta
 from functools import partial
 from typing import Any, Literal, TypeVar
@@ -9,19 +12,22 @@ from typing import Any, Literal, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from typing_extensions import override
 
 from lightning_diloco.comm import sockets
 from lightning_diloco.comm.buckets import check_cap, plan_buckets
+from lightning_diloco.comm.mailbox import Mailbox, Tag
 from lightning_diloco.comm.peer_waits import PeerWaiter, name_ranks
 from lightning_diloco.comm.work import Work
 from lightning_diloco.comm.world import backend_for, world
+from lightning_diloco.patches import do_nothing
 
 T = TypeVar("T")
 Tensors = Tensor | Sequence[Tensor]
 Reduction = Literal["sum", "mean", "max", "min"]
 
 DEFAULT_TIMEOUT = timedelta(minutes=30)
-_REDUCTIONS: dict[str, Callable[..., Tensor]] = {
+REDUCTIONS: dict[str, Callable[..., Tensor]] = {
     "sum": torch.sum,
     "mean": torch.sum,
     "max": torch.amax,
@@ -34,11 +40,35 @@ def check_timeout(timeout: object) -> None:
         raise ValueError(f"`timeout` must be a positive `datetime.timedelta`, but is {timeout!r}.")
 
 
-class Context:
+class RankSet(ABC):
+    """Ranks that can exchange objects. `rank` and `src` are indices into `ranks`, not global ranks."""
+
+    ranks: tuple[int, ...]
+    size: int
+    rank: int
+    peers: PeerWaiter
+
+    @abstractmethod
+    def _exchange(self, message: bytes) -> list[bytes]:
+        """Return every rank's message."""
+
+    def gather_objects(self, value: T, operation: str = "an all-gather") -> list[T]:
+        """Return every rank's picklable `value`, in rank order. `operation` names the wait in messages."""
+        if self.ranks == (self.peers.rank,):
+            return [value]
+        return list(map(pickle.loads, self.peers.wait(operation, partial(self._exchange, pickle.dumps(value)))))
+
+    def broadcast_object(self, value: T, src: int = 0) -> T:
+        """Return the picklable `value` of rank `src`. This call blocks."""
+        values = self.gather_objects([value] * (self.rank == src), "a broadcast")
+        return value if self.rank == src else values[src][0]
+
+
+class Context(RankSet):
     """Runs collectives over `ranks` (default: all). CPU tensors go over Gloo and CUDA tensors over `cuda_backend`.
 
     Every rank of the world must build every context, in the same order, even if it is not one of `ranks`.
-    With `cuda_backend="gloo"`, CUDA tensors are copied through pinned host memory.
+    With `cuda_backend="gloo"`, CUDA tensors are copied through host memory.
     `rank`, `src` and the peers in `send_receive` are indices into `ranks`, not global ranks.
     """
 
@@ -63,6 +93,7 @@ class Context:
         self.peers = PeerWaiter(own_rank, name_ranks([rank for rank in self.ranks if rank != own_rank]), timeout)
         self.group: Any = None
         self.sockets: sockets.Sockets = {}
+        self._mailboxes: dict[Tag, Mailbox] = {}
         self.open()
 
     def open(self) -> None:
@@ -72,12 +103,19 @@ class Context:
             self.sockets = {}
             self.group = self.peers.connect(build, self.sockets) if self.rank >= 0 and self.size > 1 else build()
 
+    def with_group(self, group: Any, made: sockets.Sockets) -> "Context":
+        """Return a context of the same ranks over other connections."""
+        other = copy(self)
+        other.group, other.sockets, other._mailboxes = group, made, {}
+        return other
+
     def close(self, *, has_failed: bool = False, keeps_group: bool = False) -> None:
         """Free the process group with its threads and connections. With `keeps_group`, only drop the reference.
 
         After a failure, NCCL's operations are aborted, because waiting for them could take forever.
         """
         group, self.group = self.group, None
+        self._mailboxes = {}
         if group is None or self.rank < 0 or keeps_group:
             return
         sockets.close(self.sockets)
@@ -136,20 +174,27 @@ class Context:
                 parameter.grad = torch.zeros_like(parameter)
         return self.all_reduce([parameter.grad for parameter in parameters if parameter.grad is not None], op)
 
-    def gather_objects(self, value: T) -> list[T]:
-        """Return every rank's picklable `value`, in rank order. This call blocks."""
-        values = [value] * self.size
-        if self._has_peers():
-            self.peers.wait("an all-gather", partial(dist.all_gather_object, values, value, self.group))
-        return values
+    @override
+    def _exchange(self, message: bytes) -> list[bytes]:
+        return self.gather_bytes(message, Tag.OBJECTS)
 
-    def broadcast_object(self, value: T, src: int = 0) -> T:
-        """Return the picklable `value` of rank `src`. This call blocks."""
-        box = [value]
-        if self._has_peers():
-            send = partial(dist.broadcast_object_list, box, self.ranks[src], self.group, device=torch.device("cpu"))
-            self.peers.wait("a broadcast", send)
-        return box[0]
+    def gather_bytes(self, message: bytes, tag: Tag, meanwhile: Callable[[], None] = do_nothing) -> list[bytes]:
+        """Return every rank's message, and call `meanwhile` while they travel. The caller watches the wait."""
+        others = [rank for rank in range(self.size) if rank != self.rank]
+        mailbox = self.mailbox(tag)
+        mailbox.expect(others)
+        mailbox.send(others, message)
+        meanwhile()
+        messages = mailbox.receive(others)
+        mailbox.flush()
+        messages.insert(self.rank, message)
+        return messages
+
+    def mailbox(self, tag: Tag) -> Mailbox:
+        self._has_peers()
+        if tag not in self._mailboxes:
+            self._mailboxes[tag] = Mailbox(self.group, tag)
+        return self._mailboxes[tag]
 
     def send_receive(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor], tag: int = 0) -> Work:
         """Send and receive one tensor per peer, without copying.
@@ -159,7 +204,8 @@ class Context:
         """
 
         def post() -> list[Any]:
-            if not self.carries_cuda:  # only NCCL needs a batch, which costs more to build than a small message
+            # Only NCCL needs a batch, which costs more to build than a small message.
+            if not any(tensor.is_cuda for tensor in (*sends.values(), *receives.values())):
                 posted = [self.group.recv([tensor], peer, tag) for peer, tensor in receives.items()]
                 return posted + [self.group.send([tensor], peer, tag) for peer, tensor in sends.items()]
             calls = [(dist.irecv, *item) for item in receives.items()] + [(dist.isend, *item) for item in sends.items()]
@@ -175,9 +221,7 @@ class Context:
 
     def for_wire(self, tensor: Tensor) -> Tensor:
         """Return `tensor`, or a copy in host memory if the backend doesn't support the tensor's device."""
-        if tensor.is_cuda and not self.carries_cuda:
-            return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
-        return tensor
+        return tensor if self.carries_cuda else tensor.cpu().contiguous()
 
     def _has_peers(self) -> bool:
         if self.rank < 0:
@@ -225,7 +269,7 @@ class Context:
 
         def unpack(received: Tensor, parts: list[Tensor]) -> None:
             if op is not None:
-                received = _REDUCTIONS[op](received, dim=0, keepdim=True)
+                received = REDUCTIONS[op](received, dim=0, keepdim=True)
             _copy_columns(received.div_(self.size) if op == "mean" else received, parts)
 
         outputs = _as_list(given_outputs)
@@ -259,8 +303,8 @@ def _as_list(tensors: Tensors) -> list[Tensor]:
 
 
 def _check_reduction(op: str, tensors: Tensors) -> None:
-    if op not in _REDUCTIONS:
-        raise ValueError(f"`op` must be one of {list(_REDUCTIONS)}, but is {op!r}.")
+    if op not in REDUCTIONS:
+        raise ValueError(f"`op` must be one of {list(REDUCTIONS)}, but is {op!r}.")
     if op == "mean" and not all(tensor.is_floating_point() or tensor.is_complex() for tensor in _as_list(tensors)):
         raise TypeError('The mean of integer tensors does not fit in them. Convert them to float, or use op="sum".')
 

@@ -12,11 +12,13 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from lightning_diloco.comm import peer_watchdog
-from lightning_diloco.comm.connections import Connections
-from lightning_diloco.comm.context import DEFAULT_TIMEOUT, Context
+from lightning_diloco.comm.connections import Connections, connect_again
+from lightning_diloco.comm.context import DEFAULT_TIMEOUT, Context, RankSet
+from lightning_diloco.comm.mailbox import Tag
 from lightning_diloco.comm.peer_waits import PeerError
 from lightning_diloco.comm.topology import Axis, Topology
-from lightning_diloco.comm.world import world
+from lightning_diloco.comm.two_levels import TwoLevels
+from lightning_diloco.comm.world import is_same_everywhere, new_store, world
 
 T = TypeVar("T")
 
@@ -32,7 +34,7 @@ class Groups:
     """This rank's contexts, one for each set of ranks that it communicates with.
 
     The constructor is collective over the world, and so is each call to `along` that needs a new context.
-    `agree` gets a context of all ranks before any other context is built. It must raise if the ranks' layouts differ.
+    If the ranks' `fingerprint` differs, `explain` first gets a context of all ranks. It must raise if their layouts do.
     """
 
     def __init__(
@@ -42,13 +44,17 @@ class Groups:
         timeout: timedelta = DEFAULT_TIMEOUT,
         inner_backend: str = "nccl",
         outer_backend: str = "gloo",
-        agree: Callable[[Context], None],
+        fingerprint: int,
+        explain: Callable[[Context], None],
     ) -> None:
         self.topology = topology
         self.timeout = timeout
         self.rank = world()[0]
         self.position = topology.position(self.rank)
         self.is_open = True
+        self.store = new_store()
+        # Numbers the `fit` calls that use these groups, so that they can keep their keys in the store apart.
+        self.fits = itertools.count()
         self._inner_backend = inner_backend
         self._outer_backend = outer_backend
         self._built: dict[tuple[object, ...], Context] = {}
@@ -56,32 +62,33 @@ class Groups:
         # This includes the contexts of other ranks, because in `open` every rank must build every group.
         self._contexts: list[Context] = []
         try:
-            self._build_contexts(agree)
+            if not is_same_everywhere(fingerprint, self.store, timeout):
+                explain(self._build([tuple(range(world()[1]))], "gloo"))
+            self._build_contexts()
         except BaseException:
             self.close(has_failed=True)
             raise
         _close_dropped()
         _unclosed.append((weakref.ref(self), self._contexts, self.replica))
 
-    def _build_contexts(self, agree: Callable[[Context], None]) -> None:
+    def _build_contexts(self) -> None:
         topology = self.topology
         # Only syncs use `headers`, `replica_link` and `link`, because a sync may run beside the training thread.
-        self.headers = self._build([tuple(range(world()[1]))], "gloo")
-        agree(self.headers)
         self.replica_link = self._build(topology.partition(["stage", "data", "tensor"]), "gloo")
         self.link = self._build(topology.partition(["replica"]), self._outer_backend)
+        self.headers = TwoLevels(self.replica_link, self.link, Tag.HEADERS)
         self._links = [self.link]
         self._generations = itertools.count()
 
-        self.world = self.along("replica", "stage", "data", "tensor")
         self.replica = self.along("stage", "data", "tensor")
         self.data = self.along("data")
         self.tensor = self.along("tensor")
         self.pipeline = self.along("stage")
         # The ranks that hold the same tensors in the other replicas.
         self.peers = self.along("replica")
+        self.world = TwoLevels(self.replica, self.peers, Tag.WORLD)
         # One rank for each shard of the data, over all replicas.
-        self.all_data = self.along("replica", "data")
+        self.all_data = TwoLevels(self.data, self.peers, Tag.ALL_DATA)
 
     def close(self, *, has_failed: bool = False, keep: Collection[object] = ()) -> None:
         """Free all process groups except those in `keep`, which the model still uses. Not collective."""
@@ -94,6 +101,9 @@ class Groups:
         """Connect again after `close`. The contexts stay the same objects. Collective over the world."""
         if not self.is_open:
             self.is_open = True
+            # Further connections serve only syncs, and are made again when a run asks for them.
+            self._contexts[:] = [context for context in self._contexts if context not in self._links[1:]]
+            self._links = [self.link]
             for context in self._contexts:
                 context.open()
 
@@ -112,13 +122,15 @@ class Groups:
             self.close(has_failed=has_failed)
 
     def connections(self, count: int) -> Connections:
-        """Return `count` connections to each rank of `link`. Collective over the world.
+        """Return `count` connections to each rank of `link`. Collective over those ranks.
 
         Under NCCL, `count` is ignored, because NCCL chooses its own number of connections.
         """
         count = count if self.link.size > 1 and not self.link.carries_cuda else 1
-        while len(self._links) < count:
-            self._links.append(self._build(self.topology.partition(["replica"]), "gloo"))
+        if count > len(self._links):
+            further = connect_again(self.link, range(len(self._links), count))
+            self._links += further
+            self._contexts += further
         return Connections(self._links[:count], next(self._generations))
 
     def along(self, *axes: Axis, stages: Sequence[int] | None = None) -> Context:
@@ -168,7 +180,7 @@ def _close_dropped() -> None:
                 context.close()
 
 
-def gather_or_raise(context: Context, action: Callable[[], T]) -> list[T]:
+def gather_or_raise(context: RankSet, action: Callable[[], T]) -> list[T]:
     """Run `action` on every rank and gather the results. If it fails on any rank, raise on all ranks."""
     result: T | None = None
     failure: Exception | None = None
@@ -192,7 +204,7 @@ def gather_or_raise(context: Context, action: Callable[[], T]) -> list[T]:
     return [cast(T, result) for result, _ in outcomes]
 
 
-def run_or_raise(context: Context, action: Callable[[], T]) -> T:
+def run_or_raise(context: RankSet, action: Callable[[], T]) -> T:
     """Like `gather_or_raise`, but return only this rank's result, which may therefore be large or unpicklable."""
     own: list[T] = []
     gather_or_raise(context, lambda: own.append(action()))

@@ -1,5 +1,6 @@
 """Wraps every wait for other ranks, so that long waits are reported and failures are explained."""
 
+import os
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +21,7 @@ T = TypeVar("T")
 
 # How long past `timeout` torch may take to raise its own error, which says how many ranks have connected.
 _SLACK_SECONDS = 2.0
+_BULK_LOOKUP = "GLOO_ENABLE_STORE_V2_API"
 
 _when: ContextVar[str] = ContextVar("when", default="")
 
@@ -69,7 +71,7 @@ class PeerWaiter:
         def connect() -> T:
             if device is not None:
                 torch.cuda.set_device(device)
-            with sockets.recording(made):
+            with sockets.recording(made), _addresses_in_one_request():
                 return action()
 
         task = Task(connect, "diloco-connect")
@@ -79,6 +81,18 @@ class PeerWaiter:
         if isinstance(error, Exception) and (message := explain_no_connection(error, self.rank, what, self.timeout)):
             raise PeerError(f"{message} Cause: {error}") from error
         return task.result()
+
+
+@contextmanager
+def _addresses_in_one_request() -> Iterator[None]:
+    """Make Gloo fetch its peers' addresses together. By default each takes several round trips to the first rank."""
+    is_set = _BULK_LOOKUP in os.environ
+    os.environ.setdefault(_BULK_LOOKUP, "1")
+    try:
+        yield
+    finally:
+        if not is_set:
+            os.environ.pop(_BULK_LOOKUP, None)
 
 
 def watched(rank: int, what: str, action: Callable[[], T]) -> T:
@@ -111,7 +125,7 @@ def explain_failure(error: Exception, rank: int, when: str, timeout: timedelta) 
     """Describe why a collective failed and what to do. Return None if `error` is not about a peer."""
     # Only the first system call sees a reset. To later calls, the connection just looks closed.
     if _RESET.search(str(error)) or _CLOSED.search(str(error)):
-        if not _other_connections_end():
+        if sockets.are_known() and not _other_connections_end():
             return (
                 f"A connection of rank {rank} was reset {when}, though its peer seems to be alive. Unless another "
                 f"rank's log has an earlier error, suspect a firewall or NAT on the way. {_RESUME}"

@@ -45,6 +45,11 @@ def recording(found: Sockets) -> Iterator[None]:
     _to_peers = {inode: known[inode] for inode, _ in _duplicates(known)}
 
 
+def are_known() -> bool:
+    """Return whether any connection was found, which takes a /proc."""
+    return bool(_to_peers)
+
+
 def count_ended() -> int:
     """Count the connections to peers that have been closed or reset."""
     return len(_to_peers) - sum(1 for _ in _duplicates(_to_peers))

@@ -1,6 +1,6 @@
 """Helpers for tensors and modules that may be sharded or wrapped: DTensors, FSDP2 and DDP."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -53,7 +53,11 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """Copy each source to its target, in few kernels.
+    copier(targets, sources)()
+
+
+def copier(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> Callable[[], None]:
+    """Return a function that copies each source to its target, in few kernels.
 
     There is one call for each dtype, because on CUDA older releases of torch take all tensors for the first one's.
     """
@@ -62,8 +66,17 @@ def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         same_targets, same_sources = by_dtypes.setdefault((target.dtype, source.dtype), ([], []))
         same_targets.append(target)
         same_sources.append(source)
-    for same_targets, same_sources in by_dtypes.values():
-        torch._foreach_copy_(same_targets, same_sources)
+
+    def copy() -> None:
+        for same_targets, same_sources in by_dtypes.values():
+            torch._foreach_copy_(same_targets, same_sources)
+
+    return copy
+
+
+def buffer_dicts(model: nn.Module) -> list[dict[str, Any]]:
+    """Return the dicts in which the modules keep their buffers. Reading those is far quicker than `named_buffers`."""
+    return [module._buffers for module in model.modules()]
 
 
 def as_bytes(tensor: Tensor) -> memoryview:
@@ -110,8 +123,8 @@ def sharded_dimensions(tensor: Tensor) -> set[str]:
 
 def same_bits(first: Tensor, second: Tensor) -> bool:
     """Return whether two tensors are bit-equal. Unlike in `torch.equal`, a NaN equals itself."""
-    if (first.shape, first.dtype) != (second.shape, second.dtype):
-        return False
+    if first is second or (first.shape, first.dtype) != (second.shape, second.dtype):
+        return first is second
     return torch.equal(*(tensor.contiguous().view(-1).view(torch.uint8) for tensor in (first, second)))
 
 

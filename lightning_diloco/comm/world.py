@@ -5,11 +5,12 @@ import time
 import uuid
 import warnings
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from lightning_diloco.comm.peer_waits import PeerWaiter
+from lightning_diloco.comm.peer_waits import PeerWaiter, name_ranks
 
 
 def world() -> tuple[int, int]:
@@ -37,6 +38,27 @@ def join_world(rank: int, size: int, timeout: timedelta, cuda_backend: str) -> N
     if not dist.is_initialized():
         address = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
         PeerWaiter(rank, f"the other ranks through {address}", timeout).connect(join, {})
+
+
+def new_store() -> dist.Store:
+    """Return an empty part of the rendezvous store, which is the same on all ranks. Every rank must call this."""
+    group: Any = dist.group.WORLD
+    store = group.get_group_store() if dist.is_initialized() else dist.HashStore()
+    return dist.PrefixStore(f"diloco/{store.add(f'diloco/parts/{world()[0]}', 1)}", store)
+
+
+def is_same_everywhere(fingerprint: int, store: dist.Store, timeout: timedelta) -> bool:
+    """Compare a number through a store, which needs no connection between the ranks. Every rank must call this."""
+    rank, size = world()
+    keys = [f"fingerprint/{other}" for other in range(size)]
+
+    def compare() -> bool:
+        store.set(keys[rank], str(fingerprint))
+        store.wait(keys, timeout)
+        return len(set(store.multi_get(keys))) == 1
+
+    others = name_ranks([other for other in range(size) if other != rank])
+    return PeerWaiter(rank, others, timeout).connect(compare, {})
 
 
 def _unused_store(rank: int, size: int, timeout: timedelta) -> dist.Store:

@@ -119,7 +119,7 @@ class Loop:
     def _step(self, written_size: Number, stepped_size: Number) -> None:
         self.weights.note_trainable()
         try:
-            if self.steps + 1 >= min(TUNING_STEP, self.schedule.step_of(0)):
+            if self.settings.to_tune and self.steps + 1 >= min(TUNING_STEP, self.schedule.step_of(0)):
                 self._tune()
         finally:  # a site may be pre-empted while it joins, and its save must include this step
             self.steps = self.steps + 1
@@ -128,8 +128,9 @@ class Loop:
         if self.settings.to_tune:
             self.blocking.wait_for_device()  # otherwise the steps would be timed too short
             return
-        must_send_now = self._keep_pace()
-        self._start(self.schedule.due(self._next_sync, self.steps, at_least=must_send_now))
+        must_send_now = self.transport.is_site and self._keep_pace()
+        if must_send_now or self.steps >= self.schedule.step_of(self._next_sync):
+            self._start(self.schedule.due(self._next_sync, self.steps, at_least=must_send_now))
         self._apply_until(self.steps)
         if self.steps in self.schedule.opening_steps:
             self._review_options()

@@ -8,8 +8,6 @@ from functools import reduce
 from operator import or_
 from typing import Any
 
-import torch
-
 from lightning_diloco.algorithm.guard import Movement
 from lightning_diloco.comm.groups import Groups
 from lightning_diloco.patches import do_nothing
@@ -117,13 +115,7 @@ def _can_catch_up(headers: list[Header]) -> bool:
 
 def _gather(own: Header, groups: Groups, meanwhile: Callable[[], None]) -> list[Header]:
     packed = _LAYOUT.pack(own.occasion.encode(), *astuple(own)[1:-1], *own.movement)
-    sent = torch.tensor(list(packed), dtype=torch.uint8, device="cpu")
-    received = sent.new_empty(groups.headers.size, len(sent))
-    work = groups.headers.all_gather(received, sent)
-    meanwhile()
-    work.wait()
-    rows = _LAYOUT.iter_unpack(received.numpy().tobytes())
-    return [_unpacked(*row) for row in rows]
+    return [_unpacked(*_LAYOUT.unpack(row)) for row in groups.headers.gather_bytes(packed, meanwhile)]
 
 
 def _unpacked(occasion: bytes, *values: Any) -> Header:

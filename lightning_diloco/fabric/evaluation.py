@@ -6,13 +6,12 @@ So the ranks announce an evaluation in the process group's store, and go on with
 """
 
 from collections import deque
-from contextlib import AbstractContextManager, nullcontext, suppress
-from datetime import timedelta
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
+from lightning_diloco.comm.votes import all_come
 from lightning_diloco.engine.loop import Loop
 from lightning_diloco.engine.replica_mean import ReplicaMean
 
@@ -20,7 +19,6 @@ from lightning_diloco.engine.replica_mean import ReplicaMean
 _LEAST_PATIENCE_SECONDS = 10.0
 # So many evaluations within so many steps are a part of training, such as an agent's actions.
 _FREQUENT, _WITHIN_STEPS = 4, 10
-_ALL, _NOT_ALL = b"all", b"not all"
 
 
 class Evaluations:
@@ -61,19 +59,8 @@ class Evaluations:
 
     def _all_evaluate(self, loop: Loop, step: int) -> bool:
         """Wait for the other ranks to announce this evaluation. All ranks that ask get the same answer."""
-        world = loop.groups.world
-        store = world.group.get_group_store()
-        count = f"evaluation/{self._generation}/{step}"
-        verdict = f"{count}/verdict"
         patience = max(_LEAST_PATIENCE_SECONDS, 2 * loop.settings.sync_every * loop.step_seconds)
-        try:
-            if store.add(count, 1) == world.size:
-                return store.compare_set(verdict, "", _ALL) == _ALL
-            with suppress(dist.DistStoreError):
-                store.wait([verdict], timedelta(seconds=patience))
-            return store.compare_set(verdict, "", _NOT_ALL) == _ALL
-        except dist.DistNetworkError:  # the rank that kept the store has ended its script
-            return False
+        return all_come(loop.groups.store, f"evaluation/{self._generation}/{step}", loop.groups.world.size, patience)
 
     def state_dict(self) -> dict[str, Any]:
         return {"are_shared": self._are_shared, "recent_steps": list(self._recent_steps)}

@@ -356,12 +356,11 @@ class DiLoCoFabricStrategy(OpenFabricStrategy):
     @override
     def barrier(self, *args: Any, **kwargs: Any) -> None:
         self._meet("a barrier")
-        super().barrier(*args, **kwargs)
 
     @override
     def broadcast(self, obj: T, src: int = 0) -> T:
         self._meet("a broadcast")
-        return super().broadcast(obj, src)
+        return self._run.groups.world.broadcast_object(obj, src) if self._run else obj
 
     @override
     def all_reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:

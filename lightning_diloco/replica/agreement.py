@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_diloco.comm.context import Context
+from lightning_diloco.comm.checksums import checksum
+from lightning_diloco.comm.context import RankSet
 from lightning_diloco.comm.tensors import is_dtensor
 from lightning_diloco.replica.placement import private_names, shared_buffers
 
@@ -50,8 +51,11 @@ def differences(first: Mapping[str, Any], second: Mapping[str, Any], labels: Seq
     return "; ".join(lines)
 
 
-def require_same(what: str, description: Mapping[str, Any], world: Context, kind: int = 0) -> None:
+def require_same(what: str, description: Mapping[str, Any], world: RankSet, kind: int = 0) -> None:
     """Raise on every rank unless all ranks of one `kind` (a pipeline stage) give the same description."""
+    checksums = set(world.gather_objects((kind, checksum(description))))
+    if len(checksums) == len(dict(checksums)):
+        return
     first_by_kind: dict[int, tuple[int, Mapping[str, Any]]] = {}
     for rank, (rank_kind, rank_description) in enumerate(world.gather_objects((kind, description))):
         first_rank, first = first_by_kind.setdefault(rank_kind, (rank, rank_description))

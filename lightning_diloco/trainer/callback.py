@@ -47,8 +47,9 @@ class CallbackMixin(AnyCallback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        _fit(trainer).hook_progress.begin("on_train_batch_end")
-        _fit(trainer).end_batch(outputs, batch)
+        fit = _fit(trainer)
+        fit.hook_progress.begin("on_train_batch_end")
+        fit.end_batch(outputs, batch)
 
     @override
     def on_validation_batch_start(

@@ -16,6 +16,7 @@ from lightning_diloco.checkpoint.saver import SaveRequest
 from lightning_diloco.checkpoint.storage_waits import on_first_rank
 from lightning_diloco.comm.topology import check_count
 from lightning_diloco.engine.loop import Loop
+from lightning_diloco.patches import replaced
 from lightning_diloco.storage.folder import Folder
 from lightning_diloco.storage.urls import checked_url, is_remote
 from lightning_diloco.trainer.compat.callbacks import QueueingCheckpoint, announce_save
@@ -51,6 +52,9 @@ class CheckpointMixin(QueueingCheckpoint):
         storage_options: Passed to fsspec, for example `{"endpoint_url": ...}`.
         train_time_interval: Save at the first sync after this much time.
     """
+
+    # True while the ranks are known to be at the same save.
+    _has_met = False
 
     def __init__(
         self,
@@ -118,7 +122,8 @@ class CheckpointMixin(QueueingCheckpoint):
     @override
     def file_exists(self, filepath: Any, trainer: Trainer) -> bool:
         strategy: Any = trainer.strategy
-        strategy.meet("a save")
+        if not self._has_met:
+            strategy.meet("a save")
         strategy.saver.wait()
         folder, name = strategy.saver.folder(os.fspath(filepath), self.storage_options)
         return on_first_rank(strategy.groups.world, lambda: name in folder.entries(), f"list {folder.url()}")
@@ -147,7 +152,8 @@ class CheckpointMixin(QueueingCheckpoint):
             # If the previous upload is stalled, training doesn't wait. The save is made at the first sync after that.
             self._is_overdue = not strategy.saver.wait(unless_stalled=True)
             if not self._is_overdue:
-                self._queue(trainer, ranked=self._is_monitor_fresh(trainer, or_counter=True))
+                with replaced(self, "_has_met", True):
+                    self._queue(trainer, ranked=self._is_monitor_fresh(trainer, or_counter=True))
         self._steps_checked = loop.steps
 
     @override

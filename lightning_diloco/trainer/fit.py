@@ -277,6 +277,7 @@ class Fit:
 
     def start_epoch(self) -> None:
         checks.check_epoch_lengths(self._trainer, self.loop.groups)
+        self._lockstep.start_epoch()
         if self.site:
             self.site.start_epoch()
 
@@ -297,7 +298,7 @@ class Fit:
         loop = self.loop
         self.phase = Phase.IN_EPOCH
         self._global_step_at_batch_start = trainer.global_step
-        loop.counters.note_batch(trainer_state.batches_seen(trainer), trainer.global_step)
+        loop.counters.note_batch(trainer_state.batches_seen(trainer), self._global_step_at_batch_start)
         self._lockstep.start_batch()
         if self._is_first_batch:
             self._is_first_batch = False
@@ -343,20 +344,23 @@ class Fit:
                 loop.meet(meeting, signature=loop.counters.batches)
         if self.site:
             self.site.after_step()
-        if self._agreed_flags & Flag.OUT_OF_TIME and self._store:
-            self._agreed_flags |= Flag.STOP
-            rank_zero_info(
-                f"DiLoCo: `max_time` is reached, so this site leaves at step {loop.steps}. The run stays open."
-            )
-        elif self._agreed_flags & Flag.OUT_OF_TIME:
-            rank_zero_info(f"DiLoCo: `max_time` is reached, so training stops with the sync at step {loop.steps}.")
-        if self._agreed_flags & Flag.STOP:
-            trainer.should_stop = True
+        is_told_to_stop = bool(self._agreed_flags) and self._follow_stop()
         is_complete = is_out_of_steps(trainer) or (trainer.is_last_batch and is_last_epoch(trainer))
-        if self._agreed_flags & Flag.STOP or is_complete:
+        if is_told_to_stop or is_complete:
             # A job that runs out of time leaves the rest of its run to a later job, or to the other sites.
             has_more = bool(self._store) or (has_limit(trainer) and not is_complete)
             self._advance(partial(loop.finish, is_pause=bool(self._agreed_flags & Flag.OUT_OF_TIME) and has_more))
+
+    def _follow_stop(self) -> bool:
+        """Stop the Trainer if the ranks have agreed to, and return whether they have."""
+        steps = self.loop.steps
+        if self._agreed_flags & Flag.OUT_OF_TIME and self._store:
+            self._agreed_flags |= Flag.STOP
+            rank_zero_info(f"DiLoCo: `max_time` is reached, so this site leaves at step {steps}. The run stays open.")
+        elif self._agreed_flags & Flag.OUT_OF_TIME:
+            rank_zero_info(f"DiLoCo: `max_time` is reached, so training stops with the sync at step {steps}.")
+        self._trainer.should_stop |= Flag.STOP in self._agreed_flags
+        return Flag.STOP in self._agreed_flags
 
     def _step(self) -> bool:
         """Count one step in the loop, and return whether the run goes on."""
@@ -365,7 +369,7 @@ class Fit:
         if self.site:
             self.site.before_step()
         self._advance(self.loop.step)
-        return not self._agreed_flags & Flag.STOP
+        return Flag.STOP not in self._agreed_flags
 
     def _catch_up(self, outputs: Any = None, batch: Any = None) -> None:
         def end_earlier_batch() -> None:
@@ -432,14 +436,16 @@ class Fit:
             agreed = self._lockstep.agree_on_stopping("the end of training", due)
         elif self._lockstep.all_ask_to_stop():
             self._advance(self.loop.finish)
-        self._act_on_flags(at_once=not awaits_epoch_end(trainer))
+        if self._agreed_flags or self._has_synced or self._must_exit or self._saves.callbacks:
+            self._act_on_flags(at_once=not awaits_epoch_end(trainer))
         self.phase = Phase.IN_EPOCH
-        return bool(agreed & Flag.VALIDATE)
+        return Flag.VALIDATE in agreed
 
     def _act_on_flags(self, at_once: bool) -> None:
         self._saves.queue_due(self.loop, self._agreed_flags)
         self._must_exit |= bool(self._agreed_flags & (Flag.PREEMPT | Flag.REQUEUE)) and not self.loop.finished
-        self._preemption.log_lead_time()
+        if self._has_synced:
+            self._preemption.log_lead_time()
         if at_once:
             self._save_and_exit_as_agreed()
 

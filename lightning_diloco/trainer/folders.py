@@ -12,7 +12,7 @@ from lightning_diloco.checkpoint.saver import Saver
 from lightning_diloco.checkpoint.search import Candidate
 from lightning_diloco.checkpoint.storage_waits import on_first_rank
 from lightning_diloco.checkpoint.verification import first_usable
-from lightning_diloco.comm.context import Context
+from lightning_diloco.comm.context import RankSet
 from lightning_diloco.comm.groups import run_or_raise
 from lightning_diloco.replica.layout import Layout
 from lightning_diloco.storage.folder import Folder
@@ -23,7 +23,7 @@ from lightning_diloco.trainer.stock_callbacks import callbacks_of_type, is_dry_r
 
 
 class Folders:
-    def __init__(self, trainer: Trainer, layout: Layout, world: Context, saver: Saver) -> None:
+    def __init__(self, trainer: Trainer, layout: Layout, world: RankSet, saver: Saver) -> None:
         """Check and open the checkpoint folders. Every rank must call this.
 
         Call it before the callbacks' `setup`, where a bad bucket would raise an error on one rank only.

@@ -9,12 +9,16 @@ from lightning.pytorch.callbacks import EarlyStopping, Timer
 from lightning.pytorch.utilities.data import has_iterable_dataset
 from typing_extensions import override
 
+from lightning_diloco.comm.votes import all_come
 from lightning_diloco.engine.catch_up import CatchUp
 from lightning_diloco.engine.loop import Loop
 from lightning_diloco.engine.meetings import STOP_REQUEST, Flag, Header, agreed_flags
 from lightning_diloco.trainer import stock_callbacks
 from lightning_diloco.trainer.compat import trainer_state
 from lightning_diloco.tuning.cost_model import ASSUMED_STEPS
+
+# How long a rank that asks to stop waits for the others of its replica, which may still be in their hooks.
+_PATIENCE_SECONDS = 5.0
 
 
 def is_out_of_steps(trainer: Trainer) -> bool:
@@ -96,10 +100,17 @@ class Lockstep:
     def __init__(self, trainer: Trainer, loop: Loop) -> None:
         self._trainer = trainer
         self._loop = loop
+        # Whether one replica may skip a step that the others take, which manual optimization allows.
+        self.may_lag = not trainer.lightning_module.automatic_optimization and loop.groups.topology.replicas > 1
+        self._may_end_early = self._data_may_end_early()
         self._stop_is_asked = False
+        self._number = next(loop.groups.fits)
+
+    def start_epoch(self) -> None:
+        self._may_end_early = self._data_may_end_early()
 
     def start_batch(self) -> None:
-        if self._data_may_end_early() and self._anyone_in_replica(False):
+        if self._may_end_early and self._anyone_in_replica(False):
             self._loop.meet("a batch with more to come")
 
     def data_meeting(self) -> str | None:
@@ -109,21 +120,17 @@ class Lockstep:
         """
         trainer = self._trainer
         ends = trainer.is_last_batch
-        if is_out_of_steps(trainer):
+        is_endless = math.isinf(trainer.num_training_batches)
+        if not (ends or is_endless) or is_out_of_steps(trainer):
             return None
         # A rank whose stream goes on must come to the meeting too, or it would wait for its replica's gradients.
-        must_meet = self._anyone_in_replica(ends) if math.isinf(trainer.num_training_batches) else ends
+        must_meet = self._anyone_in_replica(ends) if is_endless else ends
         if must_meet:
             return "the end of its data" if ends else "a batch with more to come"
         return None
 
-    @property
-    def may_lag(self) -> bool:
-        """Whether one replica may skip a step that the others take, which manual optimization allows."""
-        return not self._trainer.lightning_module.automatic_optimization and self._loop.groups.topology.replicas > 1
-
     def end_epoch(self, catch_up: Callable[[], None]) -> None:
-        if self._data_may_end_early():
+        if self._may_end_early:
             self._anyone_in_replica(True)
         if self.may_lag:
             catch_up()
@@ -139,14 +146,22 @@ class Lockstep:
     def all_ask_to_stop(self) -> bool:
         """Return whether every replica has set `should_stop` in this batch, so that training stops now.
 
-        If only some replicas have, `should_stop` is cleared, and their request waits for the next sync.
+        If only some ranks have, `should_stop` is cleared, and their request waits for the next sync.
         """
         trainer = self._trainer
-        if not self._anyone_in_replica(trainer.should_stop and trainer_state.can_stop_early(trainer)):
+        if not (trainer.should_stop and trainer_state.can_stop_early(trainer)):
             return False
-        trainer.should_stop = not self._stop_is_asked and bool(self._loop.meet(STOP_REQUEST))
+        trainer.should_stop = not self._stop_is_asked and self._replica_asks() and bool(self._loop.meet(STOP_REQUEST))
         self._stop_is_asked = True
         return trainer.should_stop
+
+    def _replica_asks(self) -> bool:
+        """Return whether the replica's other ranks ask to stop too. A vote at every step would slow every step."""
+        loop = self._loop
+        groups = loop.groups
+        point = f"stop/{self._number}/{groups.position.replica}/{loop.counters.batches}"
+        patience = min(_PATIENCE_SECONDS + 2 * loop.step_seconds, groups.timeout.total_seconds() / 2)
+        return groups.replica.size == 1 or all_come(groups.store, point, groups.replica.size, patience)
 
     def agree_on_stopping(self, occasion: str, also: Flag = Flag.NONE) -> Flag:
         """Meet all ranks, and set `should_stop` on all of them if any has set it. Return the agreed flags."""

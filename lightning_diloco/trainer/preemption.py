@@ -74,7 +74,7 @@ class Preemption:
                 self._requeue(received, terminated=number not in self._requeue_signals)
         finally:
             # Wait for the requeue, because a launcher kills all ranks as soon as one of them exits.
-            world.barrier().wait()
+            world.gather_objects(None, "a barrier")
         # In later Lightning releases this exception takes no argument, so the exit code is set separately.
         exception = counterpart(SIGTERMException, self._trainer)()
         SystemExit.__init__(exception, 128 + number)

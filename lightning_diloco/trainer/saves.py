@@ -23,10 +23,7 @@ class Saves:
         self._trainer = trainer
         self.saver = saver
         self._folders = folders
-
-    @property
-    def callbacks(self) -> list[CheckpointMixin]:
-        return callbacks_of_type(self._trainer, CheckpointMixin)
+        self.callbacks: list[CheckpointMixin] = callbacks_of_type(trainer, CheckpointMixin)
 
     def begin(self, steps: int, resumed_url: str | None) -> None:
         for diloco_checkpoint in self.callbacks:
@@ -49,7 +46,7 @@ class Saves:
             self.saver.wait()
         timed = [False] * len(self.callbacks)
         if agreed & Flag.SAVE and not agreed & Flag.UPLOADING:
-            timed = self._trainer.strategy.broadcast([callback.is_due() for callback in self.callbacks])
+            timed = loop.groups.world.broadcast_object([callback.is_due() for callback in self.callbacks])
         for callback, is_due in zip(self.callbacks, timed, strict=True):
             callback.after_batch(self._trainer, loop, is_due)
 

@@ -535,8 +535,10 @@ class StrategyMixin(OpenDDPStrategy):
         if not self._groups.is_open:
             super().barrier(*args, **kwargs)
             return
-        self.meet("a barrier")
-        self.groups.world.barrier().wait()
+        if self.loop and not self.loop.finished:
+            self.loop.meet("a barrier")
+        else:
+            self.groups.world.gather_objects(None, "a barrier")
 
     @override
     def broadcast(self, obj: T, src: int = 0) -> T:
@@ -560,36 +562,45 @@ class StrategyMixin(OpenDDPStrategy):
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         if group is not None or self._groups is None or not isinstance(tensor, Tensor):
             return super().reduce(tensor, group, reduce_op)
-        context = self._data_ranks()
         op: Any = str(reduce_op or "sum").rpartition(".")[2].lower()
+        is_mean = op in ("mean", "avg")
+        ranks = self.groups.data if self._is_in_replica else self.groups.all_data
         with self.groups.opened():
-            if op not in ("mean", "avg", "sum", "max", "min"):
-                return super().reduce(tensor, context.group, reduce_op)
-            context.all_reduce(tensor, "sum" if op in ("mean", "avg") else op).wait()
-        return tensor.copy_(tensor / context.size) if op in ("mean", "avg") and context.size > 1 else tensor
+            if not is_mean and op not in ("sum", "max", "min"):
+                for context in self._data_levels():
+                    tensor = super().reduce(tensor, context.group, reduce_op)
+            elif self._is_in_replica:
+                self.groups.data.all_reduce(tensor, "sum" if is_mean else op).wait()
+            else:
+                self.groups.all_data.reduce(tensor, "sum" if is_mean else op)
+        return tensor.copy_(tensor / ranks.size) if is_mean and ranks.size > 1 else tensor
 
     @override
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         # `LightningModule.all_gather` passes `WORLD` when its caller gave no group.
         if self._groups is None or group not in (None, torch.distributed.group.WORLD):
             return super().all_gather(tensor, group, sync_grads)
-        context = self._data_ranks()
-        if context.size < self.groups.all_data.size:
+        if self._is_in_replica and self.groups.peers.size > 1:
             self._has_gathered_in_replica = True
             rank_zero_warn(
                 "`all_gather` in a training step covers one replica, so a loss that is built on it sees fewer samples "
                 "than under DDP. Raise `ranks_per_replica` or the batch size if that matters."
             )
         with self.groups.opened():
-            return context.peers.wait("an all-gather", partial(super().all_gather, tensor, context.group, sync_grads))
+            for context in self._data_levels():
+                tensor = context.peers.wait(
+                    "an all-gather", partial(super().all_gather, tensor, context.group, sync_grads)
+                )
+        return tensor if self._is_in_replica else tensor.flatten(0, 1)
 
-    def _data_ranks(self) -> Context:
-        """Return the ranks to reduce over, one for each shard of the data.
+    @property
+    def _is_in_replica(self) -> bool:
+        """Whether a reduction covers only this replica's data ranks, as it does while an epoch trains."""
+        return self._fit is not None and self._fit.phase is not Phase.BETWEEN_EPOCHS and self.module.trainer.training
 
-        While an epoch trains, they are this replica's ranks. At any other time they come from all replicas.
-        """
-        is_in_epoch = self._fit is not None and self._fit.phase is not Phase.BETWEEN_EPOCHS
-        return self.groups.data if is_in_epoch and self.module.trainer.training else self.groups.all_data
+    def _data_levels(self) -> list[Context]:
+        """Return the contexts over which a collective must run in turn, to cover one rank for each shard of data."""
+        return [self.groups.data] if self._is_in_replica else [self.groups.data, self.groups.peers]
 
     # Checkpoints
 

@@ -50,10 +50,7 @@ def _time_transfer(groups: Groups, connections: Connections, size: int) -> float
 
 def largest(groups: Groups, value: float) -> float:
     """Return the largest `value` of all ranks. Collective."""
-    own = torch.tensor([value], dtype=torch.float64, device="cpu")
-    gathered = own.new_empty(groups.headers.size)
-    groups.headers.all_gather(gathered, own).wait()
-    return gathered.max().item()
+    return max(groups.headers.gather_objects(value))
 
 
 class MachineLimits(NamedTuple):

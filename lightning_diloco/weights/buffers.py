@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 
 from torch import Tensor, nn
 
-from lightning_diloco.comm.checksums import checksum
+from lightning_diloco.comm.checksums import checksum, signatures
 from lightning_diloco.comm.context import Context
 from lightning_diloco.comm.tensors import local, same_bits, sharded_dimensions
 from lightning_diloco.replica.placement import persistent_buffers, private_names
@@ -43,6 +43,8 @@ class Buffers:
         self.overrides: dict[str, tuple[Tensor, bool]] = {}
         # What the sync in flight has sent, with a checksum of each whole value. None if no sync is in flight.
         self.sent: dict[str, int | None] | None = None
+        # By name: a tensor's signature when it was last copied to the host, and that copy.
+        self._host_copies: dict[str, tuple[object, Tensor]] = {}
         self._add_root("", model)
 
     def _add_root(self, prefix: str, root: nn.Module) -> None:
@@ -163,7 +165,20 @@ class Buffers:
         return name not in self._parameters or local(self._parameters[name]).shape == value.shape
 
     def read_local(self) -> NamedTensors:
-        return _on_host(self.live())
+        """Return the values on the host. Those that have not changed since the last call are not copied again."""
+        live = self.live()
+        known = self._host_copies
+        now = dict(zip(live, signatures(list(live.values())), strict=True))
+        fresh = _on_host({name: live[name] for name in live if name not in known or known[name][0] != now[name]})
+        self._host_copies = {name: (now[name], fresh[name]) if name in fresh else known[name] for name in live}
+        return {name: value for name, (_, value) in self._host_copies.items()}
+
+    def _in_place_already(self, values: Mapping[str, Tensor], live: NamedTensors) -> set[str]:
+        """Return the names of the values that are `read_local`'s copies of tensors that have not changed since."""
+        known = self._host_copies
+        names = [name for name, value in values.items() if name in known and name in live and known[name][1] is value]
+        now = signatures([live[name] for name in names])
+        return {name for name, signature in zip(names, now, strict=True) if signature == known[name][0]}
 
     def read_frozen(self, names: Collection[str]) -> NamedTensors:
         return _on_host({name: self._frozen[name] for name in names if name in self._frozen})
@@ -178,7 +193,10 @@ class Buffers:
     def write_local(self, values: Mapping[str, Tensor]) -> None:
         self._note_changed(values.keys())
         live = self.live() | self._private_tensors() if values else {}
+        in_place = self._in_place_already(values, live)
         for name, value in values.items():
+            if name in in_place:
+                continue
             if name in self._with_extra_state:
                 self._with_extra_state[name].set_extra_state(extra_state.decode(value))
             elif name in live and local(live[name]).shape == value.shape:
@@ -213,7 +231,13 @@ class Buffers:
         """Return the local values that differ from the global ones, so constant masks and tables are never sent."""
         self.notice_changes()
         changes: Changes = {AVERAGED: {}, WHOLE: {}}
-        for name, value in self._differing(self.read_local() | self._read_extra_state(), self.synced_values).items():
+        values = self.read_local() | self._read_extra_state()
+        differing = self._differing(values, self.synced_values)
+        # Share the host copies of what is unchanged, so that neither the next comparison nor a swap touches them.
+        for name in values.keys() - differing.keys():
+            if name in self.synced_values and self.synced_values[name].shape == values[name].shape:
+                self.synced_values[name] = values[name]
+        for name, value in differing.items():
             changes[AVERAGED if name in self._frozen or self._is_statistic(name) else WHOLE][name] = value
         return changes
 

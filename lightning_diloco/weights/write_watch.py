@@ -18,6 +18,8 @@ from lightning_diloco.comm.checksums import fingerprints_on_device
 from lightning_diloco.comm.tensors import local_reals
 
 _SAMPLED_VALUES = 64
+# A tensor up to this size is sampled in one run of values, which `torch.cat` copies far faster than a strided view.
+_SMALL_VALUES = 2**12
 _version_of = attrgetter("_version")
 
 
@@ -35,7 +37,10 @@ class WriteWatch:
 
     def __init__(self) -> None:
         self._parameters: Mapping[str, Tensor] = {}
+        # The parameters, the small ones first.
+        self._names: list[str] = []
         self._tensors: list[Tensor] = []
+        self._small_count = 0
         self._addresses: list[int] = []
         self._views: list[Tensor] = []
         self._at_start: _Reading | None = None
@@ -60,7 +65,9 @@ class WriteWatch:
         if parameters is not self._parameters:
             self.written()
             self._parameters = parameters
-            self._tensors = list(parameters.values())
+            self._names = sorted(parameters, key=lambda name: parameters[name].numel() > _SMALL_VALUES)
+            self._tensors = [parameters[name] for name in self._names]
+            self._small_count = sum(tensor.numel() <= _SMALL_VALUES for tensor in self._tensors)
             self._addresses = []
             self._last_sample = None
         addresses = list(map(Tensor.data_ptr, self._tensors))
@@ -82,7 +89,7 @@ class WriteWatch:
         now = self._read(list(map(Tensor.data_ptr, self._tensors)), before.checked)
         self._last_sample = now.sample
         if now.versions != before.versions or now.addresses != before.addresses:
-            changes = zip(self._parameters, before.versions, now.versions, before.addresses, now.addresses, strict=True)
+            changes = zip(self._names, before.versions, now.versions, before.addresses, now.addresses, strict=True)
             # Two writes are often a swap and its undoing, as for an evaluation. The other signs decide on those.
             self._written |= {name for name, old, new, was_at, is_at in changes if new == old + 1 or was_at != is_at}
         if now.checksums is not None and before.checksums is not None:
@@ -99,7 +106,7 @@ class WriteWatch:
         """Return the names that were written in the gaps that have ended. The caller may change this set."""
         if self._largest_writes is not None:
             parts = (self._largest_writes > 0).cpu().split([len(view) for view in self._views])
-            self._written |= {name for name, part in zip(self._parameters, parts, strict=True) if part.any()}
+            self._written |= {name for name, part in zip(self._names, parts, strict=True) if part.any()}
         for names, differs in self._differing:
             self._written |= {name for name, is_written in zip(names, differs.tolist(), strict=True) if is_written}
         self._largest_writes = None
@@ -116,7 +123,9 @@ class WriteWatch:
 
     def _read(self, addresses: list[int], checked: list[str]) -> _Reading:
         checksums = fingerprints_on_device([self._parameters[name] for name in checked]) if checked else None
-        return _Reading(list(map(_version_of, self._tensors)), addresses, torch.cat(self._views), checked, checksums)
+        small, large = self._views[: self._small_count], self._views[self._small_count :]
+        sample = torch.cat([torch.cat(small), *large] if small and large else self._views)
+        return _Reading(list(map(_version_of, self._tensors)), addresses, sample, checked, checksums)
 
 
 def _sample_of(parameter: Tensor) -> Tensor:
@@ -125,5 +134,7 @@ def _sample_of(parameter: Tensor) -> Tensor:
     if type(part) is not Tensor or not part.numel():
         return torch.empty(0, device=part.device)
     flat = part.view(-1) if part.is_contiguous() else part[(0,) * (part.dim() - 1)]
+    if parameter.numel() <= _SMALL_VALUES:
+        return flat[max(0, len(flat) - _SAMPLED_VALUES) // 2 :][:_SAMPLED_VALUES]
     # An odd stride visits all columns of most matrices.
     return flat[:: len(flat) // _SAMPLED_VALUES | 1][:_SAMPLED_VALUES]

@@ -74,6 +74,7 @@ def connect_lazily(link):
     users = has_probes(host)
     loop = OuterLoop(OneWeight(), sync_every=1)
     before_the_sync = has_probes(host)
+    dist.barrier()  # or the other rank could connect before this one has looked
     loop.step()
     of_the_sync = has_probes(host).keys() - before_the_sync.keys()
     assert of_the_sync

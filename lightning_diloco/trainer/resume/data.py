@@ -167,13 +167,15 @@ class TrackedLoader:
         return self._saved or (self._before_read_ahead or self._snapshot()) | samplers
 
     def _snapshot(self) -> dict[str, Any]:
+        # Only a batch that was read ahead is drawn in another random state than the step's.
+        random = random_state.capture(self._device) if self.reads_ahead else {}
         return {
             "yielded": self._yielded,
             "complete": self._yielded == sized_len(self.loader),
             "opening": self._random_at_start,
             "first_index": self._first_index,
             "samplers_at_start": self._samplers_at_start,
-            "random": random_state.capture(self._device, self._generators),
+            "random": random | {"generators": [generator.get_state() for generator in self._generators]},
             "common_random": self._at_site.common.values if self._at_site else None,
             "read_ahead": self.reads_ahead,
             "loader": deepcopy(self.loader.state_dict()) if is_stateful(self.loader) else None,

@@ -2,24 +2,21 @@
 
 from typing import Any
 
-import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping
 from torch import Tensor
 
 from lightning_diloco import random_state
-from lightning_diloco.comm.tensors import copy_each, local
+from lightning_diloco.comm.tensors import local
 from lightning_diloco.engine.counters import RoundCounters
 from lightning_diloco.names import listed
 from lightning_diloco.replica.replica import Replica
 from lightning_diloco.trainer.compat import trainer_state
+from lightning_diloco.trainer.resume.buffer_copies import BufferCopies
 from lightning_diloco.trainer.resume.data import DataPosition
 from lightning_diloco.trainer.resume.hooks import HookProgress
 from lightning_diloco.trainer.stock_callbacks import callbacks_of_type
 from lightning_diloco.weights import extra_state
-
-# Larger buffers are masks, tables or quantized weights, and copying them at every step would cost too much.
-_LARGEST_COPIED_BUFFER = 2**20
 
 
 class StepStart:
@@ -36,23 +33,6 @@ class StepStart:
             "samples": list(counters.samples),
             "gradients": {name: value.clone() for name, value in gradients.items()},
         }
-        buffers = {name: local(buffer) for name, buffer in replica.model.named_buffers()}
-        small = {name: buffer for name, buffer in buffers.items() if buffer.numel() <= _LARGEST_COPIED_BUFFER}
-        self.buffers = {name: torch.empty_like(buffer) for name, buffer in small.items()}
-        copy_each(list(self.buffers.values()), list(small.values()))
-        self._large_versions = {name: _version_of(buffer) for name, buffer in buffers.items() if name not in small}
-
-    def changed_large_buffers(self, replica: Replica) -> list[str]:
-        return [
-            name
-            for name, buffer in replica.model.named_buffers()
-            if name in self._large_versions and self._large_versions[name] != _version_of(local(buffer))
-        ]
-
-
-def _version_of(buffer: Tensor) -> tuple[int, int]:
-    """Return a value that changes when the buffer is replaced or written in place."""
-    return buffer.data_ptr(), 0 if buffer.is_inference() else buffer._version
 
 
 def _gradients(replica: Replica) -> dict[str, Tensor]:
@@ -68,6 +48,8 @@ class ProgressLog:
         self._is_automatic = trainer.lightning_module.automatic_optimization
         self._requires_grad_at_setup = {item.name: item.parameter.requires_grad for item in replica.parameters}
         self._start: StepStart | None = None
+        self._buffers: BufferCopies | None = None
+        self._steps_begun = 0
         self._with_extra_state = extra_state.modules_with_extra_state(replica.model)
         # The modules' extra state before the step or the validation under way, which a resume would repeat.
         self._extra_state: dict[str, Tensor] = {}
@@ -81,11 +63,20 @@ class ProgressLog:
         trainer = self._trainer
         if self._start is None or not trainer_state.batches_this_epoch(trainer) % trainer.accumulate_grad_batches:
             self._start = StepStart(trainer, self._replica, self._data, counters)
+            self._copy_buffers(counters)
             self.note_extra_state()
         self.is_in_batch = True
         self._has_run_backward = False
         self._mixed_gradients = False
         self._has_moved_weights = False
+
+    def _copy_buffers(self, counters: RoundCounters) -> None:
+        self._steps_begun += 1
+        if self._buffers is None:
+            self._buffers = BufferCopies(self._replica.model)
+        elif self._steps_begun == 2 or not counters.steps[-1]:  # after the first step, and after each round
+            self._buffers.review()
+        self._buffers.refresh()
 
     def note_extra_state(self) -> None:
         self._extra_state = extra_state.encode_all(self._with_extra_state)
@@ -154,17 +145,17 @@ class ProgressLog:
 
         A resume repeats the step, unless an optimizer has already stepped. Then it continues with the next batch.
         """
-        assert self._start is not None
+        assert self._start is not None and self._buffers is not None
         if self._has_moved_weights:
             loss = "the rest of the batch in which it was saved, where an optimizer had already stepped"
             return {"phase": "done", "batches": trainer_state.batches_drawn(self._trainer), "losses": [loss]}
         not_restored: list[str] = []
-        buffers = self._start.buffers | self._extra_state
+        buffers = self._buffers.values | self._extra_state
         progress = self._start.progress | {"phase": "done", "buffers": buffers, "losses": not_restored}
         if not (self._is_automatic or self._has_run_backward):
             del progress["gradients"]  # save the current gradients, which this batch has not changed yet
         if self._mixed_gradients:
             not_restored.append("the gradients of an unfinished accumulation")
-        if large := self._start.changed_large_buffers(self._replica):
+        if large := self._buffers.changed_without_copy():
             not_restored.append(f"the values of {listed(large)} from before the step in which it was saved")
         return progress
