@@ -31,7 +31,7 @@ lint: .venv/has-lint
 	$(BIN)/mypy
 
 # docs/benchmarks.md says what each needs.
-BENCHMARKS := headline plan_check sync far_link merge compression zero1 checkpoint_stall chaos sites quality digits replicas short_runs easy_tasks
+BENCHMARKS := headline plan_check sync far_link merge compression zero1 checkpoint_stall large_save round_trips step_cost chaos sites quality digits replicas short_runs easy_tasks
 
 benchmark: benchmark-compare $(BENCHMARKS:%=benchmark-%)
 

@@ -15,16 +15,20 @@ from tests.rigs.network import Link
 from tests.rigs.tunnel import far_hosts
 
 # As a multiple of the limit: the bytes at the link's rate, and one round trip.
-TARGETS = {"fp32": 1.3, "int4": 2}
+TARGETS = {"fp32": 1.15, "int4": 1.8}
+RANKS = 4
 
 
 def measure(link: Link, subjects_options: dict[str, dict[str, Any]], with_torchft: bool, rounds: int) -> dict[str, Any]:
     address = link.enter().address
     ranks.join_process_group()
     subjects = {}
+    size = torch.distributed.get_world_size() // 2
     for name, options in subjects_options.items():
         model = wide_model(DEPTH)
-        subjects[name] = Subject(model, OuterLoop(model, sync_every=1, **{"merge": "mean"} | options).step)
+        subjects[name] = Subject(
+            model, OuterLoop(model, sync_every=1, ranks_per_replica=size, **{"merge": "mean"} | options).step, size
+        )
     with ExitStack() as stack:
         if with_torchft:
             from benchmarks.peers import torchft_diloco
@@ -54,7 +58,9 @@ def main() -> None:
     with far_hosts(options.mbit, options.round_trip_ms) as link:
         arguments = link, subjects, not options.no_torchft, options.rounds
         results = ranks.run(measure, 2, *arguments, nodes=2, timeout=1800)[0]
-    for name, its in subjects.items():
+        several = {f"{name}, {RANKS} ranks a replica": its for name, its in defaults.items()}
+        results |= ranks.run(measure, 2 * RANKS, link, several, False, options.rounds, nodes=2, timeout=1800)[0]
+    for name, its in (subjects | several).items():
         payload = CODECS[its.get("compression")]().size(results["model_bytes"] // 4, torch.float32)
         limit = results[name]["limit_seconds"] = 8 * payload / (1e6 * options.mbit) + options.round_trip_ms / 1000
         seconds = results[name]["seconds"]

@@ -30,14 +30,14 @@ def bytes_of(model: nn.Module) -> int:
 class Subject:
     """A model, and a call that syncs it."""
 
-    def __init__(self, model: nn.Module, sync: Callable[[], object]) -> None:
-        self.model, self.sync = model, sync
+    def __init__(self, model: nn.Module, sync: Callable[[], object], ranks_per_replica: int = 1) -> None:
+        self.model, self.sync, self.replica = model, sync, dist.get_rank() // ranks_per_replica
 
     def drift(self) -> None:
-        """Stands for a round of training: every weight moves, and differently on each rank."""
+        """Stands for a round of training: every weight moves, and differently in each replica."""
         with torch.no_grad():
             for parameter in self.model.parameters():
-                parameter.mul_(1 + 1e-3 * (1 + dist.get_rank()))
+                parameter.mul_(1 + 1e-3 * (1 + self.replica))
 
     def require_agreement(self) -> None:
         checksums = [None] * dist.get_world_size()

@@ -24,6 +24,9 @@ def measure(host: Host, depth: int, rounds: int, with_torchft: bool) -> dict[str
     subjects["diloco"], memory["diloco"] = with_extra_memory(
         lambda: Subject(ours, OuterLoop(ours, sync_every=1, merge="mean").step)
     )
+    if with_torchft:
+        default = wide_model(depth)
+        subjects["spectral"] = Subject(default, OuterLoop(default, sync_every=1).step)
     with ExitStack() as stack:
         if with_torchft:
             from benchmarks.peers import torchft_diloco
@@ -47,15 +50,15 @@ def run(replicas: int, depth: int, rounds: int, with_torchft: bool) -> dict[str,
         results = ranks.run(measure, replicas, host, depth, rounds, with_torchft, timeout=900)[0]
     size, ours = results["model_bytes"], results["diloco"]
     print(f"\n{size / 1e6:.0f} MB, {replicas} replicas")
-    for name in ("all-reduce", "diloco", "torchft")[: 2 + with_torchft]:
+    for name in ("all-reduce", "diloco", "spectral", "torchft")[: 2 + 2 * with_torchft]:
         report.show(f"{name}: milliseconds", 1000 * results[name]["seconds"])
     slowdown = ours["seconds"] / results["all-reduce"]["seconds"]
-    report.show("time / all-reduce's", slowdown, at_most=2.2 if replicas == 2 else None)
+    report.show("time / all-reduce's", slowdown, at_most=2 if replicas == 2 else None)
     report.show("bytes / ring minimum", ours["sent_bytes"] / (2 * (replicas - 1) * size), at_most=1.03)
     report.show("extra memory / model", ours["extra_memory_bytes"] / size, at_most=2)
     if with_torchft:
         theirs = results["torchft"]
-        report.show("torchft's time / ours", theirs["seconds"] / ours["seconds"], at_least=2)
+        report.show("torchft's time / ours", theirs["seconds"] / ours["seconds"], at_least=2.2)
         report.show("extra memory / torchft's", ours["extra_memory_bytes"] / theirs["extra_memory_bytes"], at_most=0.5)
     return results
 

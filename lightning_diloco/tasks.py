@@ -3,7 +3,8 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
 from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
@@ -52,6 +53,20 @@ class Task(Future[T]):
             self.set_result(action())
         except BaseException as error:
             self.set_exception(error)
+
+
+def side_by_side(actions: Iterable[Callable[[], T]], at_once: int) -> Iterator[T]:
+    """Run so many actions at a time, and yield their results in order. No action outlives a failure of another."""
+    running: deque[Task[T]] = deque()
+    try:
+        for action in actions:
+            running.append(Task(action))
+            if len(running) == at_once:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+    finally:
+        wait(running)
 
 
 def is_in_task() -> bool:

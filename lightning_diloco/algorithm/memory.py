@@ -2,10 +2,13 @@
 
 import math
 import mmap
+import os
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,15 +21,32 @@ Scratch = Callable[[object, tuple[int, ...], torch.dtype, torch.device], Tensor]
 
 
 def allocate(size: int, dtype: torch.dtype, device: torch.device, pin: bool) -> Tensor:
-    """Like `torch.empty`, but use huge pages where possible, because a sync on a CPU is bound by memory access."""
-    if device.type != "cpu" or pin or size * dtype.itemsize < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return torch.empty(size, dtype=dtype, device=device, pin_memory=pin)
-    memory = mmap.mmap(-1, size * dtype.itemsize + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    offset = -torch.frombuffer(memory, dtype=torch.uint8).data_ptr() % _HUGE_PAGE
+    """Like `torch.empty`, but a large tensor on the host gets pages of its own.
+
+    Huge pages speed up a sync on a CPU, which is bound by memory access.
+    With `pin`, exactly those pages are pinned, for as long as the tensor lives. torch's own pinned memory is rounded up
+    to a power of two, and never given back.
+    """
+    length = size * dtype.itemsize
+    if device.type != "cpu" or length < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return torch.empty(size, dtype=dtype, device=device)
+    memory = mmap.mmap(-1, length + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    offset = -np.frombuffer(memory, np.uint8).ctypes.data % _HUGE_PAGE
     with suppress(OSError):  # the kernel has no huge pages
         # Leave out the remainder at the end, which would take up a whole huge page.
-        memory.madvise(mmap.MADV_HUGEPAGE, offset, size * dtype.itemsize // _HUGE_PAGE * _HUGE_PAGE)
-    return torch.frombuffer(memory, dtype=dtype, count=size, offset=offset)
+        memory.madvise(mmap.MADV_HUGEPAGE, offset, length // _HUGE_PAGE * _HUGE_PAGE)
+    owner = np.frombuffer(memory, np.uint8, length, offset)
+    if pin:
+        memory.madvise(mmap.MADV_DONTFORK)  # or starting a loader's worker would copy it all
+        runtime = torch.cuda.cudart()
+        torch.cuda.check_error(runtime.cudaHostRegister(owner.ctypes.data, length, 0))
+        weakref.finalize(owner, _unpin, owner.ctypes.data, memory, os.getpid()).atexit = False
+    return torch.from_numpy(owner).view(dtype)
+
+
+def _unpin(address: int, _: mmap.mmap, process: int) -> None:
+    if os.getpid() == process:
+        torch.cuda.cudart().cudaHostUnregister(address)
 
 
 def fresh_scratch(name: object, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

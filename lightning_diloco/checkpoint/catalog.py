@@ -4,7 +4,9 @@ import json
 import re
 import zipfile
 from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import IO, Annotated, Any
 
 import msgspec
@@ -13,8 +15,10 @@ from typing_extensions import override
 from lightning_diloco.checkpoint.lineage import SIDE
 from lightning_diloco.checkpoint.rank_files import RankIndex, rank_file_name
 from lightning_diloco.comm.topology import Topology
-from lightning_diloco.storage.folder import Folder, crc32_checksum
+from lightning_diloco.storage.folder import Chunk, Folder, crc32_checksum
+from lightning_diloco.storage.multipart import PARTS_AT_ONCE
 from lightning_diloco.storage.records import Count, DamagedError, Record, check_version
+from lightning_diloco.tasks import side_by_side
 
 VERSION = 2
 # The key of this package's entry in a .ckpt.
@@ -24,7 +28,7 @@ FABRIC_KEY = "diloco_fabric"
 # The folder that holds the side folders.
 # Its name is hidden and has no digits, because Lightning takes digits in a folder's names for version numbers.
 SIDES = ".diloco"
-# The .ckpt, while it lies in the side folder. Version 1 has kept a copy there for good.
+# The .ckpt, while it lies in a local side folder. Version 1 has kept a copy there for good.
 MAIN = "checkpoint.ckpt"
 MANIFEST = "manifest.json"
 UNREADABLE = "unreadable"
@@ -158,17 +162,19 @@ class Catalog:
             except DamagedError:
                 continue
 
-    def verify(self, manifest: SaveManifest, share: tuple[int, int] = (0, 1)) -> None:
-        """Check the ranks' files against their checksums. With `share=(index, count)`, ranks can divide them."""
+    def verify(self, manifest: SaveManifest) -> None:
+        """Check the ranks' files against their checksums."""
+        for name in manifest.files.keys() - {MAIN}:
+            self.verify_file(manifest, name, Folder.checksum)
+
+    def verify_file(self, manifest: SaveManifest, name: str, checksum: Callable[[Folder, str], str]) -> None:
         side = self.side(manifest.side)
-        by_size = sorted(manifest.files.items(), key=lambda item: -size_in(item[1]))
-        for name, expected in [item for item in by_size if item[0] != MAIN][share[0] :: share[1]]:
-            try:
-                found = side.checksum(name)
-            except FileNotFoundError as error:
-                raise DamagedError(f"{side.url(name)} is missing") from error
-            if found != expected:
-                raise DamagedError(f"{side.url(name)} does not match its checksum")
+        try:
+            found = checksum(side, name)
+        except FileNotFoundError as error:
+            raise DamagedError(f"{side.url(name)} is missing") from error
+        if found != manifest.files[name]:
+            raise DamagedError(f"{side.url(name)} does not match its checksum")
 
     def collect_parts(self, manifest: SaveManifest) -> bool:
         """Return whether every rank's part is complete. If so, also add the parts' checksums to the manifest."""
@@ -176,19 +182,26 @@ class Catalog:
         ranks = range(manifest.topology["world_size"])
         if not {rank_file_name(rank, "json") for rank in ranks} <= side.entries().keys():
             return False
-        for rank in ranks:
-            index = side.read(rank_file_name(rank, "json"))
+        reads = (partial(side.read_small, rank_file_name(rank, "json")) for rank in ranks)
+        for rank, index in enumerate(side_by_side(reads, PARTS_AT_ONCE)):
             manifest.files[rank_file_name(rank, "json")] = crc32_checksum([index])
             manifest.files[rank_file_name(rank, "bin")] = RankIndex.parse(index, side.url()).checksum
         return True
 
-    def commit(self, manifest: SaveManifest, check_claim: Callable[[], None]) -> None:
-        check_claim()
-        self.side(manifest.side).write(MANIFEST, manifest.dump())
-        source = f"{SIDES}/{manifest.side}/{MAIN}"
-        for name in manifest.names[:-1]:
-            self.folder.copy(source, name, check_claim)
-        self.folder.move(source, manifest.names[-1], check_claim)
+    @contextmanager
+    def committing(
+        self, manifest: SaveManifest, main: Chunk, check: Callable[[], None]
+    ) -> Iterator[Callable[[], None]]:
+        """Store the .ckpt where no reader sees it yet, and yield the function that commits the save."""
+
+        def commit() -> None:
+            check()
+            self.side(manifest.side).write(MANIFEST, manifest.dump())
+            publish(check)
+
+        manifest.files[MAIN] = crc32_checksum([main])
+        with self.folder.drafting(manifest.names, main, f"{SIDES}/{manifest.side}/{MAIN}") as publish:
+            yield commit
 
 
 def size_in(checksum: str) -> int:

@@ -9,11 +9,11 @@ import uuid
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
-from pathlib import Path
 
 from typing_extensions import override
 
 from lightning_diloco.checkpoint.catalog import Catalog
+from lightning_diloco.checkpoint.node import process_table
 from lightning_diloco.storage.clock import Clock
 from lightning_diloco.storage.folder import Folder
 from lightning_diloco.storage.lease import MISSED_BEATS, Lease, living_holders
@@ -34,14 +34,6 @@ def _file(token: str, kind: str) -> str:
     return f".writer.{token}.{kind}"
 
 
-def _process_table() -> str | None:
-    """Identify this host, boot and PID namespace. Two processes with the same result see each other's ids."""
-    with suppress(OSError):
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/pid')}"
-    return None
-
-
 @dataclass
 class ClaimHolder(Record):
     """The contents of a claim file, which identify the writer."""
@@ -54,7 +46,7 @@ class ClaimHolder(Record):
 
     @property
     def is_visible(self) -> bool:
-        return self.process_table is not None and self.process_table == _process_table()
+        return self.process_table is not None and self.process_table == process_table()
 
     @property
     def has_exited(self) -> bool:
@@ -73,7 +65,7 @@ class WriterClaim(Lease):
         super().__init__(Clock(), BEAT_SECONDS)
         self._folder = folder
         self.token = ""
-        self._own = ClaimHolder(socket.gethostname(), os.getpid(), _process_table(), BEAT_SECONDS, is_brief)
+        self._own = ClaimHolder(socket.gethostname(), os.getpid(), process_table(), BEAT_SECONDS, is_brief)
         self._beats = count()
         self._is_held = False
         self._sides_at_start: set[str] = set()

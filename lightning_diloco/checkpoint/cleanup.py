@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Collection
 from contextlib import suppress
 
-from lightning_diloco.checkpoint.catalog import MAIN, MANIFEST, SIDES, UNREADABLE, Catalog, SaveManifest
+from lightning_diloco.checkpoint.catalog import MANIFEST, SIDES, UNREADABLE, Catalog, SaveManifest
 from lightning_diloco.checkpoint.claim import WriterClaim
 from lightning_diloco.checkpoint.lineage import Lineage, sequence_of
 from lightning_diloco.storage.folder import Folder
@@ -61,8 +61,9 @@ class CleanUp:
         self._unswept = list(dict.fromkeys([*self._unswept, catalog, *(at for at, _ in self._files)]))
         try:
             claim.check(self._policy)
-            if committed:
-                catalog.side(committed.side).remove(MAIN)
+            # MinIO lists the uploads of a whole name only.
+            for name in committed.names if committed else ():
+                catalog.folder.abort_uploads(name, lambda rest: not rest)
             while self._files:
                 self._files[0][0].folder.remove(self._files[0][1])
                 del self._files[0]
@@ -91,7 +92,13 @@ class CleanUp:
             obsolete -= {m.side for m in manifests if any(pointers.get(name) == UNREADABLE for name in m.names)}
         for side in obsolete:
             catalog.folder.remove(f"{SIDES}/{side}", recursive=True)
-        catalog.folder.child(SIDES).abort_uploads(lambda key: key[:8] < f"{self._lineage.sequence:08d}")
+        catalog.folder.abort_uploads("", self._is_stale_upload)
+
+    def _is_stale_upload(self, name: str) -> bool:
+        """Return whether a file that is being uploaded belongs to an earlier save. No upload of this job is open."""
+        if name.startswith(f"{SIDES}/"):
+            return name.removeprefix(f"{SIDES}/")[:8] < f"{self._lineage.sequence:08d}"
+        return name.endswith(".ckpt") and "/" not in name
 
     def _may_remove(self, catalog: Catalog, side: str) -> bool:
         # Without a manifest, the save was killed before any file could name it.

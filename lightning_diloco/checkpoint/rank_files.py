@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from typing_extensions import override
 
+from lightning_diloco.checkpoint.node_copies import NodeCopies
 from lightning_diloco.checkpoint.repeats import Path, follow, with_buffers_filled_in
 from lightning_diloco.comm.parts import Shard
 from lightning_diloco.comm.tensors import as_bytes
@@ -85,20 +86,24 @@ def write_rank_files(side: Folder, rank: int, pieces: Iterable[tuple[StoredSlice
 class RankFiles:
     """Reads the ranks' files in a side folder that has already been verified. `main` is the save's .ckpt."""
 
-    def __init__(self, side: Folder, ranks: int, main: Mapping[str, Any], trusted: bool = False) -> None:
+    def __init__(
+        self, side: Folder, ranks: int, main: Mapping[str, Any], trusted: bool = False, copies: NodeCopies | None = None
+    ) -> None:
         self._side = side
+        self._copies = copies or NodeCopies()
         self._main = main
         self._trusted = trusted
         self._values_bytes: list[int] = []
         self._pieces: dict[tuple[str, int | None, str], list[tuple[StoredSlice, int]]] = {}
         for rank in range(ranks):
             name = rank_file_name(rank, "json")
-            index = RankIndex.parse(side.read_record(name), side.url(name))
+            index = RankIndex.parse(self._copies.read_record(side, name), side.url(name))
             self._values_bytes.append(index.values_bytes)
             for piece in index.pieces:
                 self._pieces.setdefault((piece.kind, piece.replica, piece.name), []).append((piece, rank))
-        self._block = lru_cache(maxsize=32)(self._read_block)
-        self._assembled = lru_cache(maxsize=4)(self._assemble)
+        # Neither cache refers to `self`, because a cycle would keep the copies in memory until a collection.
+        self._block = lru_cache(maxsize=32)(partial(_read_block, self._copies, side))
+        self._assembled: tuple[object, Tensor] | None = None
 
     def kinds(self) -> list[str]:
         return sorted({kind for kind, _, _ in self._pieces})
@@ -126,7 +131,7 @@ class RankFiles:
 
     def _stored_values(self, rank: int, only_tensors: bool = False) -> dict[str, Any]:
         name = rank_file_name(rank, "bin")
-        data = self._side.read(name, 0, self._values_bytes[rank])
+        data = self._copies.read(self._side, name, 0, self._values_bytes[rank])
         url = self._side.url(name)
         return load_leniently(data, url) if only_tensors else pickles.loads(data, url, self._trusted)
 
@@ -138,7 +143,9 @@ class RankFiles:
         if any(piece.box == box for piece, _ in self._pieces[key]):
             self._read_within(key, box, start, out)
         elif len(out):
-            out.copy_(self._assembled(key, box).view(-1)[start : start + len(out)])
+            if self._assembled is None or self._assembled[0] != (key, box):
+                self._assembled = (key, box), self._assemble(key, box)
+            out.copy_(self._assembled[1].view(-1)[start : start + len(out)])
         return True
 
     def _read_within(self, key: tuple[str, int | None, str], box: Shard, start: int, out: Tensor) -> None:
@@ -182,13 +189,14 @@ class RankFiles:
 
     def _bytes(self, rank: int, start: int, stop: int) -> bytes:
         if stop - start >= _BLOCK_BYTES:
-            return self._side.read(rank_file_name(rank, "bin"), start, stop)
+            return self._copies.read(self._side, rank_file_name(rank, "bin"), start, stop)
         blocks = range(start // _BLOCK_BYTES, (stop - 1) // _BLOCK_BYTES + 1)
         origins = ((block, block * _BLOCK_BYTES) for block in blocks)
         return b"".join(self._block(rank, block)[max(0, start - origin) : stop - origin] for block, origin in origins)
 
-    def _read_block(self, rank: int, block: int) -> bytes:
-        return self._side.read(rank_file_name(rank, "bin"), block * _BLOCK_BYTES, (block + 1) * _BLOCK_BYTES)
+
+def _read_block(copies: NodeCopies, side: Folder, rank: int, block: int) -> bytes:
+    return copies.read(side, rank_file_name(rank, "bin"), block * _BLOCK_BYTES, (block + 1) * _BLOCK_BYTES)
 
 
 def read_whole(tensors: Mapping[str, Tensor], name: str, box: Shard, start: int, out: Tensor) -> bool:

@@ -342,6 +342,7 @@ class Saver:
         try:
             self._finish_alone()
         finally:
+            self._staging = Staging()
             self._lost_claims |= {root: claim for root, claim in claims.items() if claim.is_lost}
             for claim in claims.values():
                 claim.release()

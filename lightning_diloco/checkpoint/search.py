@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from lightning_diloco.checkpoint import script_runs
 from lightning_diloco.checkpoint.catalog import MAIN, SIDES, UNREADABLE, Catalog, SaveManifest
 from lightning_diloco.checkpoint.lineage import UNNAMED_RUN, run_of, sequence_of
+from lightning_diloco.checkpoint.node_copies import NodeCopies
 from lightning_diloco.storage.folder import Folder
 
 
@@ -21,6 +22,8 @@ class Candidate:
     name: str | None = None
     side: str | None = None
     manifest: SaveManifest | None = None
+    # Set once the candidate has been verified.
+    copies: NodeCopies | None = None
 
     @property
     def url(self) -> str:

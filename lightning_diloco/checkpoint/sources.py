@@ -211,11 +211,11 @@ class SaveSource(CheckpointSource):
         assert found.manifest is not None
         self.manifest = found.manifest
         side = Catalog(found.folder).side(found.manifest.side)
-        main = read_main(found.folder, str(found.name), trusted)
+        main = read_main(found.folder, str(found.name), trusted, found.copies)
         if side_named_in(main) != found.side:
             raise DamagedError(f"{found.url} was replaced while it was being read. Try again.")
         super().__init__(to, found.url, {"state_dict": {}} | main)
-        self._parts = RankFiles(side, self.manifest.topology["world_size"], main, trusted)
+        self._parts = RankFiles(side, self.manifest.topology["world_size"], main, trusted, found.copies)
         self._stored_name = NameMatcher(name for kind in self._parts.kinds() for name in self._parts.shapes(kind))
         if self.fitting and self.manifest.resumable:
             self._read_values(to, Topology(**self.manifest.topology))
@@ -324,7 +324,7 @@ def _source_of(to: ResumeTarget, found: Candidate, trusted: bool, model: nn.Modu
         return SaveSource(to, found, trusted)
     if found.name is None:
         return ScriptSource(to, found, trusted, model)
-    checkpoint = read_main(found.folder, found.name, trusted)
+    checkpoint = read_main(found.folder, found.name, trusted, found.copies)
     if "state_dict" not in checkpoint:
         raise ValueError(f"{found.url} holds no weights, and names no side folder that has them.")
     return (FileSource if KEY in checkpoint else CheckpointSource)(to, found.url, checkpoint)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from lightning_diloco.checkpoint.catalog import KEY, SIDES, VERSION, Catalog, SaveManifest
 from lightning_diloco.checkpoint.lineage import SIDE
+from lightning_diloco.checkpoint.node_copies import NodeCopies
 from lightning_diloco.checkpoint.rank_files import RankFiles, read_whole
 from lightning_diloco.comm.parts import Shard
 from lightning_diloco.comm.tensors import flat_views, local_reals
@@ -102,9 +103,9 @@ def is_hyperparameter_key(key: str) -> bool:
     return key.endswith(("hyper_parameters", "hparams_type"))
 
 
-def read_main(folder: Folder, name: str, trusted: bool = False) -> dict[str, Any]:
+def read_main(folder: Folder, name: str, trusted: bool = False, copies: NodeCopies | None = None) -> dict[str, Any]:
     """Read a .ckpt for a resume. Unless it is trusted, hyperparameters that hold unsafe objects are left out."""
-    data = folder.read(name)
+    data = (copies or NodeCopies()).take(folder, name)
     url = folder.url(name)
     _check_intact(data, url)
     try:
@@ -125,9 +126,9 @@ def _without_unsafe_hyperparameters(data: bytes, url: str, refusal: pickles.Unsa
     return checkpoint
 
 
-def read_tensors(folder: Folder, name: str) -> dict[str, Any]:
+def read_tensors(folder: Folder, name: str, copies: NodeCopies | None = None) -> dict[str, Any]:
     """Read a .ckpt, whatever it holds. Objects whose loading could run code become placeholders."""
-    data = folder.read(name)
+    data = (copies or NodeCopies()).read(folder, name)
     _check_intact(data, folder.url(name))
     return _checked(load_leniently(data, folder.url(name)), folder.url(name))
 

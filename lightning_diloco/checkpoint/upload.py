@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_diloco.checkpoint.catalog import MAIN, Catalog, SaveManifest
+from lightning_diloco.algorithm.memory import allocate
+from lightning_diloco.checkpoint.catalog import Catalog, SaveManifest
 from lightning_diloco.checkpoint.claim import WriterClaim
 from lightning_diloco.checkpoint.ordinary import without_diverged_state
 from lightning_diloco.checkpoint.rank_files import StoredSlice, write_rank_files
@@ -20,12 +21,13 @@ from lightning_diloco.checkpoint.repeats import follow, is_plain, paths_by_addre
 from lightning_diloco.checkpoint.storage_waits import POLL_SECONDS
 from lightning_diloco.comm.tensors import same_bits
 from lightning_diloco.storage import pickles
-from lightning_diloco.storage.folder import Chunk, crc32_checksum
+from lightning_diloco.storage.folder import Chunk
 from lightning_diloco.storage.records import DamagedError
 from lightning_diloco.tasks import LongWait, Task, pause
 
 # After an error, how long a save still waits for the parts of ranks that may be dead.
 _GRACE_SECONDS = 10
+_HOST = torch.device("cpu")
 
 
 class Staging:
@@ -44,7 +46,8 @@ class Staging:
         identity = (source.data_ptr(), source.shape, source.stride(), source.dtype)
         if identity not in self._used:
             free = self._free.get((source.shape, source.dtype))
-            target = free.pop() if free else torch.empty(source.shape, dtype=source.dtype, pin_memory=source.is_cuda)
+            target = free.pop() if free else allocate(source.numel(), source.dtype, _HOST, pin=source.is_cuda)
+            target = target.view(source.shape)
             # Keep the source alive too, so that no other tensor can get its address.
             self._used[identity] = target.copy_(source, non_blocking=True), source
         return self._used[identity][0].view(tensor.shape)
@@ -139,20 +142,19 @@ class Upload:
             main["optimizer_states"] = without_diverged_state(main["optimizer_states"])
         write_rank_files(side, part.rank, _pointing_into(main, part.pieces), part.values)
         data = pickles.dumps(main)
-        side.write(MAIN, data)
-        self.manifest.files[MAIN] = crc32_checksum([data])
-        self._written.set()
-        self._before_commit()
-        try:
-            self._await_parts()
-            self.catalog.commit(self.manifest, self._check_folder)
-        except FileNotFoundError:
-            self._claim.check()
-            if self._claim.renewals == self._renewals:
-                raise
-            # The folder was removed with some ranks' parts in it. The file is of use without them.
-            for name in self.manifest.names if "state_dict" in main else ():
-                self.catalog.folder.write(name, data)
+        with self.catalog.committing(self.manifest, data, self._check_folder) as commit:
+            self._written.set()
+            self._before_commit()
+            try:
+                self._await_parts()
+                commit()
+            except FileNotFoundError:
+                self._claim.check()
+                if self._claim.renewals == self._renewals:
+                    raise
+                # The folder was removed with some ranks' parts in it. The file is of use without them.
+                for name in self.manifest.names if "state_dict" in main else ():
+                    self.catalog.folder.write(name, data)
         self._after_commit()
 
     def _check_folder(self) -> None:

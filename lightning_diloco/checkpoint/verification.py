@@ -7,13 +7,17 @@ from functools import partial
 from typing import TypeVar
 
 from lightning_diloco.checkpoint.catalog import FABRIC_KEY, MAIN, Catalog
+from lightning_diloco.checkpoint.node_copies import NodeCopies
+from lightning_diloco.checkpoint.rank_files import rank_file_name
 from lightning_diloco.checkpoint.search import Candidate
 from lightning_diloco.checkpoint.storage_waits import gather_from_storage, on_first_rank
 from lightning_diloco.checkpoint.stored_weights import lacks_side_folder, read_tensors
 from lightning_diloco.comm.context import RankSet
+from lightning_diloco.storage.folder import Folder
 from lightning_diloco.storage.records import DamagedError
 
 T = TypeVar("T")
+_MISSING = "missing"
 
 
 def first_usable(candidates: Sequence[Candidate], world: RankSet, will_train: bool) -> Candidate:
@@ -31,16 +35,21 @@ def first_usable(candidates: Sequence[Candidate], world: RankSet, will_train: bo
         return candidate
 
     for candidate in candidates:
-        if candidate.side is None:
+        if candidate.name is None:
             return chosen(candidate)
-        purpose = f"verify {candidate.url}"
+        purpose = f"read {candidate.url}"
+        copies = NodeCopies()
+        candidate = replace(candidate, copies=copies)
         alone = replace(candidate, manifest=None)
         try:
+            checksums = _fetch_main(candidate, copies, world, purpose)
+            if candidate.side is None:
+                return chosen(candidate)
             if not will_train and _ask_first_rank(world, partial(_is_enough, candidate, will_train), purpose):
                 return chosen(alone)
-            has_side, is_unchanged = _ask_first_rank(world, partial(_look_at, candidate), purpose)
-            damage = _damage_in_side(candidate, world, purpose) if has_side else None
-            if has_side and is_unchanged and not damage:
+            has_side = bool(candidate.manifest) or _ask_first_rank(world, partial(_has_side, candidate), purpose)
+            damage = _fetch_side(candidate, copies, world, purpose) if has_side else None
+            if candidate.manifest and checksums == {candidate.manifest.files[MAIN]} and not damage:
                 return chosen(candidate)
             is_enough = _ask_first_rank(world, partial(_is_enough, candidate, will_train), purpose)
         except DamagedError as error:
@@ -48,7 +57,7 @@ def first_usable(candidates: Sequence[Candidate], world: RankSet, will_train: bo
             continue
         if damage:
             problems.append(f"{candidate.url} can't be resumed exactly: {damage}.")
-            files += [alone] * is_enough
+            files += [replace(alone, copies=None)] * is_enough
         elif is_enough:
             return chosen(alone)
         elif has_side:
@@ -84,33 +93,53 @@ def is_as_saved(candidate: Candidate) -> bool:
     return candidate.folder.checksum(candidate.name) == candidate.manifest.files[MAIN]
 
 
-def _look_at(candidate: Candidate) -> tuple[bool, bool]:
-    """Return whether the side folder is there, and whether the file matches its checksum in that folder."""
-    if candidate.manifest is None:
-        return candidate.side in Catalog(candidate.folder).sides(), False
-    try:
-        return True, is_as_saved(candidate)
-    except FileNotFoundError:
-        raise DamagedError(f"{candidate.url} is missing.") from None
+def _has_side(candidate: Candidate) -> bool:
+    return candidate.side in Catalog(candidate.folder).sides()
 
 
-def _damage_in_side(candidate: Candidate, world: RankSet, purpose: str) -> str | None:
-    """Return what is damaged in the side folder, or None. The ranks share the reading."""
+def _fetch_main(candidate: Candidate, copies: NodeCopies, world: RankSet, purpose: str) -> set[str]:
+    """Read the .ckpt once on each node, and return the checksums of those copies."""
+    is_reader = copies.is_first_on_node(world)
 
-    def verify() -> str | None:
+    def fetch() -> str | None:
+        try:
+            return copies.fetch(candidate.folder, str(candidate.name)) if is_reader else None
+        except FileNotFoundError:
+            return _MISSING
+
+    checksums = set(filter(None, gather_from_storage(world, fetch, purpose)))
+    if _MISSING in checksums:
+        raise DamagedError(f"{candidate.url} is missing.")
+    copies.share(world)
+    return checksums
+
+
+def _fetch_side(candidate: Candidate, copies: NodeCopies, world: RankSet, purpose: str) -> str | None:
+    """Return what is damaged in the side folder, or None.
+
+    Each rank keeps the part that its number has saved. The parts of further ranks are only checked.
+    """
+
+    def fetch() -> str | None:
         catalog = Catalog(candidate.folder)
         try:
-            catalog.verify(candidate.manifest or catalog.manifest(str(candidate.side)), (world.rank, world.size))
+            manifest = candidate.manifest or catalog.manifest(str(candidate.side))
+            for rank in range(world.rank, manifest.topology["world_size"], world.size):
+                catalog.verify_file(manifest, rank_file_name(rank, "json"), copies.fetch_record)
+                read = copies.fetch if rank == world.rank else Folder.checksum
+                catalog.verify_file(manifest, rank_file_name(rank, "bin"), read)
         except DamagedError as error:
             return str(error)
         return None
 
-    return next(filter(None, gather_from_storage(world, verify, purpose)), None)
+    damage = next(filter(None, gather_from_storage(world, fetch, purpose)), None)
+    copies.share(world)
+    return damage
 
 
 def _is_enough(candidate: Candidate, will_train: bool) -> bool:
     """Return whether the file has all that is needed. Raise DamagedError if it is damaged."""
-    main = read_tensors(candidate.folder, str(candidate.name))
+    main = read_tensors(candidate.folder, str(candidate.name), candidate.copies)
     if not will_train:
         return "state_dict" in main
     fabric = main.get(FABRIC_KEY)

@@ -14,7 +14,7 @@ from torch import Tensor
 from lightning_diloco.comm.context import Context
 from lightning_diloco.comm.sockets import Sockets
 from lightning_diloco.comm.work import Work
-from lightning_diloco.tasks import Task
+from lightning_diloco.tasks import side_by_side
 
 # A smaller piece costs more to post than it gains.
 _SMALLEST_PIECE_BYTES = 2**18
@@ -33,7 +33,7 @@ def connect_again(context: Context, numbers: range) -> list[Context]:
         return dist.ProcessGroupGloo(own_store, context.rank, context.size, context.peers.timeout)
 
     def connect_all() -> list[Any]:
-        return [task.result() for task in [Task(partial(connect, number), "diloco-connect") for number in numbers]]
+        return list(side_by_side((partial(connect, number) for number in numbers), len(numbers)))
 
     made: Sockets = {}
     return [context.with_group(group, made) for group in context.peers.connect(connect_all, made)]

@@ -14,6 +14,7 @@ from lightning_diloco import random_state
 from lightning_diloco.checkpoint import search
 from lightning_diloco.checkpoint.catalog import FABRIC_KEY, KEY
 from lightning_diloco.checkpoint.lineage import Lineage
+from lightning_diloco.checkpoint.node_copies import NodeCopies
 from lightning_diloco.checkpoint.rank_snapshot import SaveContents
 from lightning_diloco.checkpoint.saver import Saver
 from lightning_diloco.checkpoint.sources import ResumeTarget, SaveSource, announce_file_alone
@@ -179,7 +180,9 @@ class FabricCheckpoints:
             self._saver.note_resumed(save)
         read: dict[str, Any] = {}
         if source is None:
-            gather_from_storage(self._world, lambda: read.update(_read(folder, name, trusted)), f"read {url}")
+            gather_from_storage(
+                self._world, lambda: read.update(_read(folder, name, trusted, save.copies)), f"read {url}"
+            )
         main = source.checkpoint if source else read
         if FABRIC_KEY not in main:
             return self._apply(main, state, apply)
@@ -282,8 +285,8 @@ class FabricCheckpoints:
         source.warn_of_not_restored(self._world)
 
 
-def _read(folder: Folder, name: str, trusted: bool) -> dict[str, Any]:
-    data = folder.read(name)
+def _read(folder: Folder, name: str, trusted: bool, copies: NodeCopies | None = None) -> dict[str, Any]:
+    data = (copies or NodeCopies()).take(folder, name)
     url = folder.url(name)
     # torch.load doesn't check the archive's own checksums.
     if not pickles.is_intact(data):

@@ -7,18 +7,23 @@ import sys
 import uuid
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
 import fsspec
 import fsspec.asyn
 
+from lightning_diloco.patches import do_nothing
+from lightning_diloco.storage import multipart
+from lightning_diloco.storage.multipart import MultipartUpload, Part
 from lightning_diloco.storage.records import MOST_BYTES
 from lightning_diloco.storage.retries import ReportProgress, RetryPolicy, StorageOperation
 from lightning_diloco.storage.urls import checked_url, is_remote
+from lightning_diloco.tasks import side_by_side
 
 T = TypeVar("T")
 Chunk = bytes | memoryview
@@ -30,10 +35,17 @@ MAX_PARTS = 9000
 
 
 class _Crc32:
-    def __init__(self) -> None:
+    """Takes the checksum of what is written to it. With `copy`, that file gets the bytes in place of its own."""
+
+    def __init__(self, copy: IO[bytes] | None = None) -> None:
         self._size = self._crc = 0
+        self._copy = copy
+        if copy:
+            copy.truncate(copy.seek(0))
 
     def write(self, chunk: Chunk) -> None:
+        if self._copy:
+            self._copy.write(chunk)
         self._size = self._size + len(chunk)
         self._crc = zlib.crc32(chunk, self._crc)
 
@@ -101,16 +113,64 @@ class Folder:
         """Return the same folder with another retry policy."""
         return Folder(self.root, self.storage_options, policy)
 
-    def write(self, name: str, *chunks: Chunk) -> None:
-        """Write the concatenated chunks to a file, replacing any earlier content."""
+    def write(self, name: str, *chunks: Chunk, check: Callable[[], None] = do_nothing) -> None:
+        """Write the concatenated chunks to a file, replacing any earlier content.
+
+        In every try, `check` is called as late as possible, and may raise to prevent the write.
+        """
 
         def write_local(progress: ReportProgress) -> None:
             try:
-                self._write_local(name, chunks, progress)
+                self._write_local(name, chunks, progress, partial(_check_and_replace, check))
             except FileNotFoundError:  # the folder was removed in the middle of the write
-                self._write_local(name, chunks, progress)
+                self._write_local(name, chunks, progress, partial(_check_and_replace, check))
 
-        self._transfer("write", name, write_local if self.is_local else partial(self._upload, name, chunks))
+        if self._needs_parts(sum(map(len, chunks))):
+            with self._sending_parts(name, *_parts_with(chunks)) as complete:
+                complete(check)
+        else:
+            self._transfer("write", name, write_local if self.is_local else partial(self._upload, name, chunks, check))
+
+    @contextmanager
+    def drafting(self, names: Sequence[str], data: Chunk, draft: str) -> Iterator[Callable[[Callable[[], None]], None]]:
+        """Store `data` where no reader sees it yet. Yield a function that publishes it under all the names.
+
+        That function takes a `check`, as `write` does. A local folder keeps the data in the file `draft` meanwhile.
+        """
+
+        def rename(check: Callable[[], None]) -> None:
+            for name in names[:-1]:
+                self.copy(draft, name, check)
+            replace = partial(_check_and_replace, check, Path(self.url(draft)), Path(self.url(names[-1])))
+            self._request("write", names[-1], replace)
+
+        def publish(write_first: Callable[[Callable[[], None]], None], check: Callable[[], None]) -> None:
+            write_first(check)
+            for name in names[1:]:
+                self.copy(names[0], name, check)
+
+        if self.is_local:
+            self.write(draft, data)
+            yield rename
+        elif self._needs_parts(len(data)):
+            with self._sending_parts(names[0], *_parts_with([data])) as complete:
+                yield partial(publish, complete)
+        else:
+            yield partial(publish, lambda check: self.write(names[0], data, check=check))
+
+    def _needs_parts(self, size: int) -> bool:
+        return self._is_s3 and size > PART_BYTES
+
+    @contextmanager
+    def _sending_parts(
+        self, name: str, parts: Sequence[Part], part_bytes: int
+    ) -> Iterator[Callable[[Callable[[], None]], None]]:
+        upload = MultipartUpload(lambda: self.fs, self.url(name), parts, part_bytes)
+        try:
+            self._transfer("write", name, upload.send)
+            yield lambda check: self._transfer("write", name, partial(upload.complete, check))
+        finally:
+            upload.abort()
 
     def create(self, name: str, *chunks: Chunk) -> bool:
         """Write a small file unless it exists. Return whether the file now holds the chunks."""
@@ -131,39 +191,27 @@ class Folder:
 
         return self._transfer("create", name, create_or_compare)
 
-    def copy(self, source: str, name: str, check: Callable[[], None] = lambda: None) -> None:
-        """Copy `source` to `name`. In every try, `check` is called as late as possible and may raise to prevent it."""
-
-        def check_and_replace(draft: Path, target: Path) -> None:
-            check()
-            os.replace(draft, target)
+    def copy(self, source: str, name: str, check: Callable[[], None] = do_nothing) -> None:
+        """Copy `source` to `name`, inside the store if it can. `check` is as in `write`."""
 
         def copy_local(progress: ReportProgress) -> None:
             with open(self.url(source), "rb") as file:
-                self._write_local(name, iter(partial(file.read, PART_BYTES), b""), progress, check_and_replace)
+                chunks = iter(partial(file.read, PART_BYTES), b"")
+                self._write_local(name, chunks, progress, partial(_check_and_replace, check))
 
-        def copy_remote(progress: ReportProgress) -> None:
-            if "abfs" in self.fs.protocol:  # adlfs's own copy returns when it has only begun
-                data = self.read(source)
-                check()
-                self._upload(name, [data], progress)
-            else:
-                check()
-                self.fs.cp_file(self.url(source), self.url(name))
-
-        self._transfer("write", name, copy_local if self.is_local else copy_remote)
-
-    def move(self, source: str, name: str, check: Callable[[], None]) -> None:
-        """Like `copy`, but a local file is renamed. A remote `source` stays, for the caller to remove."""
-
-        def rename() -> None:
+        def copy_remote(_: ReportProgress) -> None:
             check()
-            os.replace(self.url(source), self.url(name))
+            self.fs.cp_file(self.url(source), self.url(name))
 
         if self.is_local:
-            self._request("write", name, rename)
+            self._transfer("write", name, copy_local)
+        elif "abfs" in self.fs.protocol:  # adlfs's own copy returns when it has only begun
+            self.write(name, self.read(source), check=check)
+        elif self._needs_parts(size := self._request("read", source, lambda: self.fs.size(self.url(source)))):
+            with self._sending_parts(name, *_parts_copying(self.url(source), size)) as complete:
+                complete(check)
         else:
-            self.copy(source, name, check)
+            self._transfer("write", name, copy_remote)
 
     def read(self, name: str, start: int | None = None, stop: int | None = None) -> bytes:
         first = start or 0
@@ -206,8 +254,9 @@ class Folder:
 
         return self._request("read", name, run)
 
-    def checksum(self, name: str) -> str:
-        return str(self._download(name, _Crc32))
+    def checksum(self, name: str, copy: IO[bytes] | None = None) -> str:
+        """Return a file's size and CRC-32. With `copy`, also write the file there."""
+        return str(self._download(name, partial(_Crc32, copy)))
 
     def modified(self, name: str) -> datetime:
         return self._request("read", name, lambda: self.fs.modified(self.url(name)))
@@ -238,23 +287,14 @@ class Folder:
                 "remove", name, lambda: self.fs.rm(url, recursive=True) if recursive else self.fs.rm_file(url)
             )
 
-    def abort_uploads(self, is_stale: Callable[[str], bool]) -> None:
-        """Abort the multipart uploads that a killed process has left. No listing shows them, but S3 bills for them."""
+    def abort_uploads(self, prefix: str, is_stale: Callable[[str], bool]) -> None:
+        """Abort the multipart uploads that a killed process has left. No listing shows them, but S3 bills for them.
 
-        def abort() -> None:
-            bucket, prefix, _ = self.fs.split_path(self.url() + "/")
-            prefix = prefix.rstrip("/") + "/" if prefix else ""
-            # This may fail, because it needs a permission that saving doesn't need.
-            with suppress(OSError):
-                listing = self.fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=prefix)
-                for upload in listing.get("Uploads", ()):
-                    if is_stale(upload["Key"].removeprefix(prefix)):
-                        key = upload["Key"]
-                        upload_id = upload["UploadId"]
-                        self.fs.call_s3("abort_multipart_upload", Bucket=bucket, Key=key, UploadId=upload_id)
-
-        if hasattr(self.fs, "call_s3"):
-            self._request("abort the uploads in", "", abort)
+        `is_stale` gets what follows `prefix` in a file's name.
+        """
+        if self._is_s3:
+            abort = partial(multipart.abort_uploads, url=f"{self.root}/{prefix}", is_stale=is_stale)
+            self._request("abort the uploads in", "", lambda: abort(self.fs))
 
     def _open(self, name: str, **options: Any) -> Any:
         file = self.fs.open(self.url(name), "rb", **options)
@@ -265,7 +305,7 @@ class Folder:
     def _download(self, name: str, new_sink: Callable[[], Sink], start: int = 0, stop: int = sys.maxsize) -> Sink:
         """Download a range of a file into a sink. A retry resumes where it failed, unless the file has changed."""
         sink = new_sink()
-        position = start
+        position: int = start
         version = None
 
         def run(progress: ReportProgress) -> Sink:
@@ -275,8 +315,9 @@ class Folder:
                     sink = new_sink()
                     position = start
                     version = getattr(file, "details", None)
-                file.seek(position)
-                while block := file.read(min(PART_BYTES, stop - position)):
+                end: int = min(stop, file.size)
+                ranges = list(pairwise([*range(position, end, PART_BYTES), end]))
+                for block in self._read_ranges(name, file, ranges):
                     sink.write(block)
                     position += len(block)
                     progress(position - start)
@@ -284,12 +325,29 @@ class Folder:
 
         return self._transfer("read", name, run)
 
+    def _read_ranges(self, name: str, file: Any, ranges: list[tuple[int, int]]) -> Iterator[bytes]:
+        """Yield ranges of an open file. Those of a remote file come through several connections at once."""
+
+        def read(source: Any, start: int, stop: int) -> bytes:
+            source.seek(start)
+            return source.read(stop - start)
+
+        def read_apart(start: int, stop: int) -> bytes:
+            with self._open(name, cache_type="none") as own:
+                if own.details != file.details:
+                    raise OSError("It was replaced while it was being read.")
+                return read(own, start, stop)
+
+        if len(ranges) < 2 or not self.fs.async_impl:
+            return (read(file, *each) for each in ranges)
+        return side_by_side((partial(read_apart, *each) for each in ranges), multipart.PARTS_AT_ONCE)
+
     def _write_local(
         self,
         name: str,
         chunks: Iterable[Chunk],
         progress: ReportProgress,
-        publish: Callable[[Path, Path], None] = os.replace,
+        publish: Callable[[Path, Path], None],
     ) -> None:
         target = Path(self.url(name))
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -306,12 +364,13 @@ class Folder:
         finally:
             draft.unlink(missing_ok=True)
 
-    def _upload(self, name: str, chunks: Sequence[Chunk], progress: ReportProgress) -> None:
+    def _upload(self, name: str, chunks: Sequence[Chunk], check: Callable[[], None], progress: ReportProgress) -> None:
         size = sum(len(chunk) for chunk in chunks)
         if size <= PART_BYTES:
+            check()
             self.fs.pipe_file(self.url(name), _body(chunks))
             return
-        part_bytes = max(PART_BYTES, -(-size // MAX_PARTS))
+        part_bytes = _part_bytes(size)
         # With autocommit, an exception would commit the truncated object over the old one.
         file = self.fs.open(self.url(name), "wb", block_size=part_bytes, autocommit=False)
         try:
@@ -321,6 +380,7 @@ class Folder:
                     progress(file.tell())
             file.close()
             progress(size)
+            check()
             file.commit()
         except BaseException:
             with suppress(Exception):
@@ -344,6 +404,39 @@ class Folder:
 
     def _transfer(self, verb: str, name: str, action: Callable[[ReportProgress], T]) -> T:
         return StorageOperation(verb, self.url(name), action, self.policy, lambda: self.fs.clear_instance_cache()).run()
+
+
+def _check_and_replace(check: Callable[[], None], draft: Path, target: Path) -> None:
+    check()
+    os.replace(draft, target)
+
+
+def _part_bytes(size: int) -> int:
+    return max(PART_BYTES, -(-size // MAX_PARTS))
+
+
+def _parts_with(chunks: Sequence[Chunk]) -> tuple[list[Part], int]:
+    """Return the parts that upload these chunks, and the size of a part."""
+    size = _part_bytes(sum(map(len, chunks)))
+    by_part: dict[int, list[Chunk]] = {}
+    position = 0
+    for piece in _cut(chunks, size):
+        by_part.setdefault(position // size, []).append(piece)
+        position += len(piece)
+    return [partial(_with_body, pieces) for pieces in by_part.values()], size
+
+
+def _with_body(pieces: Sequence[Chunk]) -> dict[str, Any]:
+    return {"Body": _body(pieces)}
+
+
+def _parts_copying(url: str, size: int) -> tuple[list[Part], int]:
+    """Return the parts that copy an object of this size inside S3, and the size of a part."""
+    bucket, _, key = url.partition("://")[2].partition("/")
+    part_bytes = _part_bytes(size)
+    ranges = (f"bytes={start}-{stop - 1}" for start, stop in pairwise([*range(0, size, part_bytes), size]))
+    source = {"Bucket": bucket, "Key": key}
+    return [partial(dict, CopySource=source, CopySourceRange=each) for each in ranges], part_bytes
 
 
 def _body(chunks: Sequence[Chunk]) -> bytes:

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from lightning_diloco import random_state
 from lightning_diloco.algorithm.settings import Settings
 from lightning_diloco.checkpoint.sources import CheckpointSource
+from lightning_diloco.comm.peer_waits import PeerError
 from lightning_diloco.comm.tensors import parameters_of
 from lightning_diloco.engine.front_end import FrontEnd
 from lightning_diloco.engine.loop import Loop
@@ -108,7 +109,12 @@ class Fit:
             self._until_return.enter_context(
                 Patch.TRAINER_SAVE.surround(self._trainer, lambda: nullcontext() if is_searching() else self._saving())
             )
-            yield
+            try:
+                yield
+            except PeerError:
+                # Collectives that are queued on the GPU would hold up every copy to the host until `timeout`.
+                self._trainer.strategy.abort_groups()  # type: ignore[attr-defined]
+                raise
 
     def setup(
         self, replica: Replica, saves: Saves, source: CheckpointSource | None, store: StoreExchange | None

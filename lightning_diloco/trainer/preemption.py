@@ -122,7 +122,7 @@ class Preemption:
         if slurm.job_id():
             sentences.append("SLURM's `--signal` and `GraceTime` must cover that, and `KillWait` for a cancellation.")
         if _is_under_torchrun():
-            sentences.append("torchrun's `--shutdown-timeout`, 30 s by default, must cover that.")
+            sentences.append("torchrun gives 30 s. Raise its `--shutdown-timeout`, which torch 2.8 to 2.10 lack.")
         return " ".join(sentences)
 
 

@@ -318,6 +318,9 @@ class StrategyMixin(OpenDDPStrategy):
         # An error skips this line, because the `on_exception` hooks still need the groups. `teardown` closes them then.
         self._close_groups(has_failed=False)
 
+    def abort_groups(self) -> None:
+        self._close_groups(has_failed=True)
+
     def _close_groups(self, has_failed: bool) -> None:
         """Close the run's process groups, except the default group and the groups of a sharded model's mesh."""
         self.ddp_options.pop("process_group", None)

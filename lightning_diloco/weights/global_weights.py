@@ -312,6 +312,7 @@ class GlobalWeights:
 
     def leave_device(self) -> None:
         self.writes.release()
+        self._workspace = Workspace()
         for segment in self.segments:
             segment.leave_device()
 

@@ -100,7 +100,7 @@ class Segment:
 
         first = local(parameters[0].parameter)
         device = torch.device("cpu") if settings.offload else first.device
-        pin = settings.offload and first.is_cuda
+        self._is_pinned = pin = settings.offload and first.is_cuda
         self.weights = allocate(stop - self._offset, outer_dtype(first), device, pin)
         self._views: dict[tuple[int, int], tuple[list[int], list[tuple[Span, Tensor]]]] = {}
         self.read_local(self.weights)
@@ -357,8 +357,10 @@ class Segment:
     def leave_device(self) -> None:
         """Move the state to host memory, where a save after training can still read it."""
         self._views.clear()  # the views would keep the model's device memory alive
-        self.weights = self.weights.cpu()
-        self.staged = None if self.staged is None else self.staged.cpu()
+        # Offloaded state is on the host already, and is copied to give its pinned memory back.
+        self.weights = self.weights.to("cpu", copy=self._is_pinned)
+        self.staged = None if self.staged is None else self.staged.to("cpu", copy=self._is_pinned)
+        self._is_pinned = False
         self.buckets = [bucket.on_host() for bucket in self.buckets]
 
     def subtract_local(self, start: int, stop: int, out: Tensor) -> None:

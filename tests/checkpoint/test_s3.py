@@ -132,7 +132,7 @@ def resume_each(urls):
 
 @pytest.mark.system
 def test_a_kill_at_seeded_requests_of_a_save_loses_nothing(bucket, proxy, unbroken):
-    writes = ["rank-00000.bin", "rank-00001.json", "checkpoint.ckpt", "manifest.json", "step=4.ckpt", "last.ckpt"]
+    writes = ["rank-00000.bin", "rank-00001.json", "rank-00001.bin", "manifest.json", "step=4.ckpt", "last.ckpt"]
     urls = []
     for index, name in enumerate(random.Random(0).sample(writes, 3)):
         urls.append(f"{bucket.url}/{index}")

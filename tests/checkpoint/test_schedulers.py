@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
@@ -144,3 +145,13 @@ def test_torchrun_restarts_a_killed_rank_from_the_last_save(tmp_path, unbroken):
         weights, first_step = torch.load(tmp_path / f"rank{rank}.pt")
         assert_identical(unbroken, weights)
         assert first_step in (2, 4)
+
+
+@pytest.mark.system
+def test_a_dead_rank_frees_the_allocation_although_the_other_is_stuck(slurm, tmp_path):
+    job = submit_short_job(slurm, tmp_path)
+    ranks = [each for each in psutil.process_iter(["cmdline"]) if str(tmp_path) in (each.info["cmdline"] or ())]
+    stuck, dead = ranks
+    stuck.suspend()  # as inside a collective that only `timeout` would end
+    dead.kill()
+    assert slurm.wait(job, timeout=60) == "FAILED" and not stuck.is_running()

@@ -109,7 +109,7 @@ def test_a_restart_on_the_same_host_and_a_second_fit_do_not_wait(tmp_path):
 @pytest.fixture
 def other_hosts(monkeypatch):
     """Makes each claim in this process look like one from another host."""
-    monkeypatch.setattr(claim, "_process_table", lambda: None)
+    monkeypatch.setattr(claim, "process_table", lambda: None)
     monkeypatch.setattr(claim, "BEAT_SECONDS", 1)
 
 
