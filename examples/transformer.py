@@ -93,7 +93,9 @@ class Transformer(L.LightningModule):
         return loss
 
     def validation_step(self, batch: list[Tensor], batch_idx: int) -> None:
-        self.perplexity.update(self(batch[0]).float(), batch[1])
+        logits = self(batch[0]).float()
+        self.perplexity.update(logits, batch[1])
+        self.log("val_loss", next_token_loss(logits, batch[1]), sync_dist=True)
         self.log("perplexity", self.perplexity, prog_bar=True)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:

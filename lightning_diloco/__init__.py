@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from lightning_diloco import comm
 from lightning_diloco.checkpoint.stored_weights import load_global_weights
+from lightning_diloco.mistakes import shorten_uncaught_mistakes
 from lightning_diloco.outer_loop import OuterLoop
 from lightning_diloco.registration import register_when_imported
 from lightning_diloco.replica.pipeline.runner import Pipeline
@@ -46,3 +47,4 @@ else:
 
 
 register_when_imported()
+shorten_uncaught_mistakes()

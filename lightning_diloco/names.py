@@ -1,4 +1,4 @@
-"""Matches tensor names across compiled and wrapped models, and lists names in messages."""
+"""Matches tensor names across compiled and wrapped models, and words lists and amounts for messages."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -33,6 +33,24 @@ class NameMatcher:
         result.clear()
         result.update({self(name): value for name, value in named.items()})
         return result
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def format_bytes(size: float) -> str:
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size:.0f} B"
+
+
+def format_seconds(seconds: float) -> str:
+    for unit, scale in (("days", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * scale:
+            return f"{seconds / scale:,.1f} {unit}"
+    return f"{seconds:.1f} s"
 
 
 def listed(names: Iterable[str], most: int = 5) -> str:

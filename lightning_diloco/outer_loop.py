@@ -20,6 +20,7 @@ from lightning_diloco.comm.world import world
 from lightning_diloco.engine import state
 from lightning_diloco.engine.front_end import FrontEnd
 from lightning_diloco.engine.manual import ManualLoop
+from lightning_diloco.mistakes import require_known_options
 from lightning_diloco.replica.agreement import describe_model
 from lightning_diloco.replica.placement import describe_parameters
 from lightning_diloco.replica.scope import check_optimizers_in_replica, modules_in_replica
@@ -53,8 +54,9 @@ class OuterLoop:
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"`model` must be a `torch.nn.Module`, but is a {type(model).__name__}.")
-        if unknown := sorted(options.keys() - Settings.option_names()):
-            raise TypeError(f"OuterLoop has no option {', '.join(unknown)}. Check the spelling.")
+        require_known_options(
+            "OuterLoop", options, {*Settings.option_names(), *inspect.signature(OuterLoop).parameters}
+        )
         check_exchange(exchange)
         inner = _inner_optimizers(optimizers)
         settings = Settings.from_options(**options)

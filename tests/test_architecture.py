@@ -17,7 +17,7 @@ ROWS = [
     {"weights"},
     {"algorithm", "replica"},
     {"storage", "comm"},
-    {"patches", "tasks", "migrations", "names", "strategy_names", "random_state"},
+    {"patches", "tasks", "migrations", "names", "strategy_names", "random_state", "mistakes"},
 ]
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_text())
@@ -48,9 +48,8 @@ def test_imports_point_one_way():
         row = next(index for index, packages in enumerate(ROWS) if package in packages)
         own = {other.split(".")[1] for other in imported if other.startswith("lightning_diloco.")}
         assert own <= {package}.union(*ROWS[row + 1 :]), name
-        assert package in ("trainer", "fabric") or not any(other.split(".")[0] == "lightning" for other in imported), (
-            name
-        )
+        may_use_lightning = package in ("trainer", "fabric") or name == "lightning_diloco.command.check.link"
+        assert may_use_lightning or not any(other.split(".")[0] == "lightning" for other in imported), name
         assert not any(other.split(".")[0] in ("pytorch_lightning", "lightning_fabric") for other in imported), name
 
 

@@ -14,7 +14,7 @@ import torch
 import lightning_diloco
 from examples.text import TextData
 from examples.transformer import Transformer, next_token_loss
-from lightning_diloco.command.main import main
+from lightning_diloco.command.main import COMMANDS, main
 from tests.ranks import Job, run, succeeded
 from tests.system.commands import ROOT
 from tests.training import assert_identical
@@ -22,6 +22,8 @@ from tests.training import assert_identical
 PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 # Its snippets quote the source, and test_architecture.py compares them with it.
 TOUR = "architecture"
+# It needs a download, so tests/system/test_workloads.py follows it.
+LORA = "lora"
 STEPS = 3
 SMALL = {"width": 8, "heads": 2}
 
@@ -64,7 +66,7 @@ def count_fits(snippets):
     return [STEPS] * sum(snippet.count(".fit(") for snippet in snippets)
 
 
-@pytest.mark.parametrize("page", [case(page) for page in PAGES if blocks(page, "python") and page != TOUR])
+@pytest.mark.parametrize("page", [case(page) for page in PAGES if blocks(page, "python") and page not in (TOUR, LORA)])
 @pytest.mark.parametrize("bucket", ["moto"], indirect=True)
 def test_snippets(page, bucket):
     snippets = blocks(page, "python", bucket.url)
@@ -96,16 +98,18 @@ def run_config(path, script):
 def test_configs(page, index, tmp_path):
     (tmp_path / "config.yaml").write_text(config := blocks(page, "yaml")[index])
     job = Job(run_config, 2, tmp_path / "config.yaml", "pipelined" if "Pipeline" in config else "examples.cli")
-    assert f"DiLoCo: 1 rounds, {STEPS} steps" in succeeded(job.wait())[0].output
+    assert f"DiLoCo: 1 round, {STEPS} steps" in succeeded(job.wait())[0].output
 
 
 @pytest.mark.parametrize("bucket", ["moto"], indirect=True)
 def test_commands(bucket, tmp_path, monkeypatch, capsys):
     run(run_snippets, 2, blocks("checkpoints", "python", bucket.url)[:1])
     monkeypatch.chdir(tmp_path)
-    lines = [line for page in PAGES for text in blocks(page, "sh", bucket.url) for line in text.splitlines()]
+    run(run_snippets, 2, [f"import os; os.chdir({str(tmp_path)!r})", *blocks("first-run", "python")])
+    pages = [page for page in PAGES if page != LORA]
+    lines = [line for page in pages for text in blocks(page, "sh", bucket.url) for line in text.splitlines()]
     commands = [shlex.split(line)[1:] for line in lines if line.startswith("lightning-diloco")]
-    assert {command[0] for command in commands} == {"inspect", "export", "plan"}
+    assert {command[0] for command in commands} == set(COMMANDS)
     assert [main(command) for command in commands] == [0] * len(commands)
     assert blocks("command", "")[0] in capsys.readouterr().out
     assert Transformer.load_from_checkpoint("weights.ckpt").hparams["width"] == SMALL["width"]

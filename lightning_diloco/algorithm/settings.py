@@ -14,6 +14,7 @@ from lightning_diloco.algorithm.rule import RULES, Rule
 from lightning_diloco.algorithm.schedule import Schedule
 from lightning_diloco.comm.buckets import check_cap
 from lightning_diloco.comm.topology import check_count
+from lightning_diloco.names import counted
 
 OptimizerCallable = Callable[[Iterable], Optimizer]
 # Each connection costs three threads, and one socket for every other replica.
@@ -150,8 +151,16 @@ class Settings:
         return {name: getattr(self, name) for name in (*names, "outlier_factor")} | self.rule_options()
 
     def describe(self) -> str:
-        shown = self.summary() | dict.fromkeys(self.to_tune, "to be tuned")
-        return ", ".join(f"{name}={value}" for name, value in shown.items())
+        """Say how often the replicas sync, and name the options that are not at their defaults."""
+        if self.to_tune:
+            return "tuning the syncs to the link"
+        usual = Settings(merge=self.merge).summary() | {
+            "merge": Settings().merge,
+            "brake": self.rule_options()["brake"],
+        }
+        changed = {name: value for name, value in self.summary().items() if value != usual.get(name)}
+        changed.pop("sync_every", None)
+        return f"syncing every {counted(self.sync_every, 'step')}" + f", with {as_arguments(changed)}" * bool(changed)
 
     def job_summary(self) -> dict[str, Any]:
         """Return the options that the ranks of one job must agree on."""

@@ -1,4 +1,4 @@
-"""Lists, verifies and commits the saves in a folder. See docs/checkpoints.md."""
+"""Lists, verifies and commits the saves in a folder. See docs/formats.md."""
 
 import json
 import re
@@ -52,6 +52,8 @@ class SaveManifest(Record):
     experiment: str | None = None
     # The runs whose checkpoints this run has started from.
     ancestors: list[str] = field(default_factory=list)
+    # "validation_loss" and "seconds_left", where they are known.
+    figures: dict[str, float] = field(default_factory=dict)
     files: dict[str, SizeAndCrc] = field(default_factory=dict)
     version: int = VERSION
 

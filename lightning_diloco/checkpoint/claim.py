@@ -1,4 +1,4 @@
-"""Makes sure that only one job writes to a checkpoint folder. See docs/checkpoints.md."""
+"""Makes sure that only one job writes to a checkpoint folder. See docs/storage.md."""
 
 import logging
 import os

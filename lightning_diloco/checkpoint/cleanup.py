@@ -31,6 +31,7 @@ class CleanUp:
         self._released: set[str | None] = set()
         self._seen_urls: set[str] = set()
         self._leftovers: set[str] = set()
+        self._may_abort = True
 
     def _catalog(self, folder: Folder) -> Catalog:
         return self._catalogs.setdefault(folder.root, Catalog(folder.with_policy(self._policy)))
@@ -61,9 +62,7 @@ class CleanUp:
         self._unswept = list(dict.fromkeys([*self._unswept, catalog, *(at for at, _ in self._files)]))
         try:
             claim.check(self._policy)
-            # MinIO lists the uploads of a whole name only.
-            for name in committed.names if committed else ():
-                catalog.folder.abort_uploads(name, lambda rest: not rest)
+            self._abort_uploads(catalog.folder, committed.names if committed else ())
             while self._files:
                 self._files[0][0].folder.remove(self._files[0][1])
                 del self._files[0]
@@ -92,7 +91,17 @@ class CleanUp:
             obsolete -= {m.side for m in manifests if any(pointers.get(name) == UNREADABLE for name in m.names)}
         for side in obsolete:
             catalog.folder.remove(f"{SIDES}/{side}", recursive=True)
-        catalog.folder.abort_uploads("", self._is_stale_upload)
+
+    def _abort_uploads(self, folder: Folder, names: Collection[str]) -> None:
+        if not self._may_abort:
+            return
+        try:
+            folder.abort_uploads("", self._is_stale_upload)
+            for name in names:  # MinIO lists only the uploads of a whole name
+                folder.abort_uploads(name, lambda rest: not rest)
+        except OSError as error:
+            # This needs a permission that saving doesn't need.
+            self._may_abort = not isinstance(error, PermissionError)
 
     def _is_stale_upload(self, name: str) -> bool:
         """Return whether a file that is being uploaded belongs to an earlier save. No upload of this job is open."""

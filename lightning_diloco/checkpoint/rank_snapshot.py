@@ -1,6 +1,7 @@
 """Collects what one rank puts into a save."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -41,6 +42,8 @@ class SaveContents(NamedTuple):
     progress: Callable[[], dict[str, Any]]
     slurm_job: str | None = None
     experiment: str | None = None
+    # What `inspect` shows beside the step.
+    figures: Mapping[str, float] = MappingProxyType({})
     # Whether `main` is a Trainer's checkpoint. Fabric's has the user's own keys, the optimizers among them.
     is_trainers: bool = True
 

@@ -18,6 +18,7 @@ from lightning_diloco.checkpoint.catalog import KEY, SIDES, UNREADABLE, VERSION,
 from lightning_diloco.checkpoint.claim import WriterClaim
 from lightning_diloco.checkpoint.cleanup import CleanUp
 from lightning_diloco.checkpoint.lineage import Lineage
+from lightning_diloco.checkpoint.pretrained import describe_pretrained
 from lightning_diloco.checkpoint.rank_snapshot import SaveContents, take_snapshot
 from lightning_diloco.checkpoint.search import Candidate
 from lightning_diloco.checkpoint.storage_waits import gather_from_storage, on_first_rank
@@ -209,6 +210,7 @@ class Saver:
                 slurm_job=contents.slurm_job,
                 experiment=contents.experiment,
                 ancestors=self.lineage.ancestors,
+                figures=dict(contents.figures),
             )
 
             def after_commit() -> None:
@@ -257,8 +259,12 @@ class Saver:
 
     def _entry(self, contents: SaveContents) -> dict[str, Any]:
         """Return this package's entry in a .ckpt, which is what a resume from the file alone knows of the run."""
-        entry = {"version": VERSION, "run": self.lineage.run, "settings": contents.settings.summary()}
-        return entry | ({"data_shards": contents.replica.groups.topology.data_shard(0)[1]} if contents.replica else {})
+        entry: dict[str, Any] = {"version": VERSION, "run": self.lineage.run, "settings": contents.settings.summary()}
+        if replica := contents.replica:
+            entry["data_shards"] = replica.groups.topology.data_shard(0)[1]
+            with replica.whole_model():
+                entry |= {"pretrained": found} if (found := describe_pretrained(replica.model)) else {}
+        return entry
 
     def _save_single_file(self, contents: SaveContents, folder: Folder, name: str, claim: WriterClaim) -> None:
         """Write one file with the first rank's state, and no side folder."""

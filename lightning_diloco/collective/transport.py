@@ -27,6 +27,7 @@ from lightning_diloco.comm.world import world
 from lightning_diloco.engine.meetings import Header, agreed_flags, meet
 from lightning_diloco.engine.members import Members, choose_members
 from lightning_diloco.engine.transport import Contribution, PeerProgress, SyncReport, SyncResult, SyncTiming
+from lightning_diloco.names import counted, format_bytes
 from lightning_diloco.replica.placement import LocalParameter
 from lightning_diloco.tasks import Task
 from lightning_diloco.weights.buffers import Buffers
@@ -82,16 +83,13 @@ class CollectiveTransport:
         return SyncResult(self._schedule.syncs_by(step), step)
 
     def describe_replicas(self, step: int) -> str:
-        return f"{self.replicas} replicas of {self._groups.replica.size} ranks"
+        return f"{counted(self.replicas, 'replica')} of {counted(self._groups.replica.size, 'rank')}"
 
     def describe_traffic(self, steps: int, bytes_sent: float) -> list[str]:
         if self.replicas == 1 or not bytes_sent:
             return []
-        ddp_bytes = steps * self.weights.trainable_bytes * 2 * (self.replicas - 1) / self.replicas
-        return [
-            f"Each replica sent {bytes_sent / 1e6:,.1f} MB, where DDP would have sent {ddp_bytes / 1e6:,.1f} MB: "
-            f"{ddp_bytes / bytes_sent:.0f}x less traffic."
-        ]
+        ddp_bytes = self.weights.ddp_bytes(steps, self.replicas)
+        return [f"Each replica sent {format_bytes(bytes_sent)}, where DDP would have sent {format_bytes(ddp_bytes)}."]
 
     def close(self) -> None:
         self._workspace = Workspace()

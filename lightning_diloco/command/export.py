@@ -1,6 +1,7 @@
-"""The `export` command: writes a run's global weights, and optionally more, to a file that needs no DiLoCo code."""
+"""The `export` command: writes a run's global weights, and optionally more, to files that need no DiLoCo code."""
 
 import argparse
+import re
 from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Any
@@ -21,31 +22,34 @@ from lightning_diloco.checkpoint.stored_weights import (
 )
 from lightning_diloco.comm.topology import Topology
 from lightning_diloco.command.inspection import ANY_RUN, find, find_run, weights_in
-from lightning_diloco.command.quantities import format_bytes
+from lightning_diloco.command.pretrained_folder import pretrained_folder
 from lightning_diloco.command.resumable import as_ordinary
-from lightning_diloco.names import NameMatcher, listed
+from lightning_diloco.names import NameMatcher, format_bytes, listed
 from lightning_diloco.storage import pickles
 from lightning_diloco.storage.folder import Chunk, Folder, split_url
 from lightning_diloco.store.reading import read_global_weights, read_hyperparameters
 
-SUMMARY = "Write the global weights of the unsplit model to one file, or a checkpoint that DDP can resume from."
+SUMMARY = "Write the global weights to a file or a folder for `from_pretrained`, or a checkpoint that DDP can resume."
 # What `load_from_checkpoint` reads, besides the weights and hyperparameters.
 _KEPT = ("pytorch-lightning_version", "hparams_name", "epoch", "global_step")
+_MODEL_FILE = re.compile(r"(adapter_)?(config\.json|model\.safetensors(\.index\.json)?)")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("path", help=ANY_RUN)
-    add("output", help="the file to write, ending in .safetensors or .ckpt")
+    add("output", help="the file to write, ending in .safetensors or .ckpt, or a folder for `from_pretrained`")
     add("--strip-prefix", default="", metavar="PREFIX", help='keep only keys with this prefix, such as "model."')
     content = parser.add_mutually_exclusive_group().add_argument
     content("--resumable", action="store_true", help="an ordinary .ckpt that DDP, one device or DiLoCo resumes from")
     content("--trained-only", action="store_true", help="leave out frozen parameters and buffers, as for an adapter")
-    add("--hyperparameters-from", metavar="CHECKPOINT", help="a site's checkpoint, since a run's store holds none")
+    add("--hyperparameters-from", metavar="CHECKPOINT", help="a site's checkpoint, since a store holds no config")
     add("--force", action="store_true", help="replace an existing output")
 
 
 def run(options: argparse.Namespace) -> int:
+    if _is_folder(options.output):
+        return _export_folder(options)
     folder, name = _output(options.output, options.force)
     if options.resumable and (options.strip_prefix or not name.endswith(".ckpt")):
         raise ValueError("--resumable writes a .ckpt of the whole module. Name one, and leave out --strip-prefix.")
@@ -75,10 +79,45 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
+def _is_folder(output: str) -> bool:
+    """Tell a folder from a file with a misspelt suffix. "llama-3.1" is a folder, and so is whatever ends in a slash."""
+    return not re.search(r"\.[A-Za-z]\w*\s*$", output)
+
+
+def _export_folder(options: argparse.Namespace) -> int:
+    if options.resumable or options.trained_only:
+        raise ValueError("A folder gets the model, or its adapter. Leave out --resumable and --trained-only.")
+    folder = Folder(options.output)
+    if store := find_run(options.path):
+        if not options.hyperparameters_from:
+            raise ValueError(
+                f"{store} is a run's store, which holds no model's config. Export a site's checkpoint, or add "
+                "--hyperparameters-from and one."
+            )
+        _, described_in, checkpoint = _read(options.hyperparameters_from)
+        # The checkpoint also has the frozen weights that a store lacks.
+        weights = {**weights_in(checkpoint, described_in), **read_global_weights(store, warns_of_frozen=False)}
+    else:
+        _, described_in, checkpoint = _read(options.path)
+        weights = dict(weights_in(checkpoint, described_in))
+    configs, name, selected = pretrained_folder(weights, checkpoint, options.strip_prefix, described_in)
+    # `from_pretrained` would prefer an index or an adapter that is there already to what is written now.
+    stale = [entry for entry in folder.entries() if _MODEL_FILE.fullmatch(entry)]
+    if stale and not options.force:
+        raise FileExistsError(f"{options.output} holds {listed(stale)}. Choose another folder, or pass --force.")
+    folder.write(name, data := _as_safetensors(selected))
+    for config, text in configs.items():
+        folder.write(config, text.encode())
+    for entry in set(stale) - {name, *configs}:
+        folder.remove(entry)
+    print(f"Wrote {name} ({format_bytes(len(data))}) and its config from {store or described_in} to {options.output}.")
+    return 0
+
+
 def _output(url: str, force: bool) -> tuple[Folder, str]:
     folder, name = split_url(url)
     if not name.endswith((".safetensors", ".ckpt")):
-        raise ValueError(f"The output's name must end in .safetensors or .ckpt, but is {url}.")
+        raise ValueError(f"The output's name must end in .safetensors or .ckpt, or in / for a folder, but is {url}.")
     if name in folder.entries():
         if not force:
             raise FileExistsError(f"{url} exists. Choose another name, or pass --force to replace it.")

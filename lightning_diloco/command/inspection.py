@@ -19,7 +19,7 @@ from lightning_diloco.checkpoint.rank_files import RankFiles
 from lightning_diloco.checkpoint.stored_weights import read_with_weights
 from lightning_diloco.checkpoint.verification import is_as_saved
 from lightning_diloco.comm.topology import Topology
-from lightning_diloco.command.quantities import format_bytes
+from lightning_diloco.names import format_bytes, format_seconds
 from lightning_diloco.storage.folder import Folder, split_url
 from lightning_diloco.storage.records import DamagedError
 from lightning_diloco.store.reading import describe_run, describe_sites, is_run
@@ -112,12 +112,20 @@ def describe(path: str) -> dict[str, Any]:
         return _describe_run(url, verify=True)
     saves: list[dict[str, Any]] = []
     while not saves:
-        described = [(candidate.side, _describe_checkpoint(candidate)) for candidate in _distinct(find(path))]
+        described = [(candidate.side, _describe_checkpoint(candidate)) for candidate in _distinct(_find_all(path))]
         # A live run may have removed or replaced a save while it was being read. Such a save is not damaged.
-        current = {(candidate.side, candidate.url) for candidate in find(path)}
+        current = {(candidate.side, candidate.url) for candidate in _find_all(path)}
         saves = [save for side, save in described if (side, save["url"]) in current or not save["problems"]]
     problems = [problem for save in saves for problem in save["problems"]]
     return {"kind": "checkpoints", "url": path, "checkpoints": saves, "problems": problems}
+
+
+def _find_all(path: str) -> list[search.Candidate]:
+    """Like `find`, but a folder of several sites' checkpoints gives those of every site."""
+    folder = Folder(path)
+    sites = sorted((name for name in folder.entries() if re.fullmatch(r"replica-\d+", name)), key=lambda n: (len(n), n))
+    of_sites = [candidate for name in sites for candidate in search.newest_first([folder.child(name)])]
+    return search.newest_first([folder]) + of_sites if of_sites else find(path)
 
 
 def _distinct(candidates: list[search.Candidate]) -> list[search.Candidate]:
@@ -152,6 +160,7 @@ def _describe_checkpoint(candidate: search.Candidate) -> dict[str, Any]:
         topology = Topology(**manifest.topology)
         facts |= {name: getattr(manifest, name) for name in ("step", "round", "resumable", "settings")}
         facts["format_version"] = manifest.version
+        facts |= {name: manifest.figures.get(name) for name in ("validation_loss", "seconds_left")}
         facts["layout"] = {"replicas": topology.replicas, "data_size": topology.data_size, **manifest.topology}
         facts["bytes"] = sum(map(size_in, manifest.files.values()))
         catalog.verify(manifest)
@@ -189,6 +198,10 @@ def _render(facts: Mapping[str, Any]) -> str:
         rows["state"] = "resumable" if facts["resumable"] else "weights only"
     elif not facts["problems"]:
         rows["state"] = "an ordinary Lightning checkpoint, with no outer state"
+    if facts.get("validation_loss") is not None:
+        rows["validation"] = f"loss {facts['validation_loss']:.4g}"
+    if facts.get("seconds_left"):
+        rows["time left"] = f"about {format_seconds(facts['seconds_left'])} from this step on"
     if "layout" in facts:
         rows["layout"] = "{replicas} replicas of pipeline {stages} x data {data_size} x tensor {tensor_size}".format(
             **facts["layout"]
@@ -217,7 +230,7 @@ def _progress(facts: Mapping[str, Any]) -> dict[str, str]:
     living = [replica for replica in facts["replicas"] if replica["alive"]]
     state = {
         "ended": f"ended by replica {facts['ended_by']}: {facts['reason']}",
-        "running": f"running at {len(living)} of {facts['settings']['replicas']} sites",
+        "running": f"running at {len(living)} of {len(facts['replicas'])} sites",
         "stopped": "stopped: no site is alive, and starting them again continues it",
     }[facts["state"]]
     return {

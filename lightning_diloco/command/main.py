@@ -1,13 +1,13 @@
-"""Inspect, export or plan a DiLoCo run. Paths may be local or s3:// URLs, which use the usual AWS variables."""
+"""Tools for before, during and after a DiLoCo run. Paths may be local, or s3:// URLs with the usual AWS variables."""
 
 import argparse
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from lightning_diloco.command import export, inspection, plan
+from lightning_diloco.command import check, export, inspection, plan, report
 
-COMMANDS = {"inspect": inspection, "export": export, "plan": plan}
+COMMANDS = {"check": check, "plan": plan, "inspect": inspection, "report": report, "export": export}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -24,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="lightning-diloco", description=__doc__)
     parser.add_argument("--version", action="version", version=version("lightning-diloco"))
-    commands = parser.add_subparsers(required=True, metavar="{inspect,export,plan}")
+    commands = parser.add_subparsers(required=True, metavar=f"{{{','.join(COMMANDS)}}}")
     for name, module in COMMANDS.items():
         command = commands.add_parser(name, help=module.SUMMARY, description=module.SUMMARY)
         command.set_defaults(action=module.run)

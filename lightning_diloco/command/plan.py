@@ -14,7 +14,9 @@ from typing import Any
 from lightning_diloco.algorithm.codecs import CODECS
 from lightning_diloco.algorithm.settings import TUNABLE, Settings, as_arguments
 from lightning_diloco.comm.topology import check_count
-from lightning_diloco.command.quantities import format_bytes, not_negative, parameter_count, positive, whole
+from lightning_diloco.command.quantities import not_negative, parameter_count, positive, whole
+from lightning_diloco.names import format_bytes
+from lightning_diloco.store.bucket.slices import slice_count
 from lightning_diloco.tuning.cost_model import GOOD_SHARE, CostModel
 
 SUMMARY = "Predict speed, traffic and memory under DDP and DiLoCo, and choose settings."
@@ -28,21 +30,26 @@ _GOODPUT = 0.95
 _BYTES_PER_ROUND_TRIP = 12e6
 # Gloo's all-reduce moves this many bytes to a neighbour per round trip.
 _DDP_BYTES_PER_ROUND_TRIP = 2**21
+_DAY_SECONDS = 86_400
+_ROUNDS_PER_SNAPSHOT = 10
+# Besides those for slices: a site's markers, manifests and polls in a sync, and its heartbeats and polls between two.
+_REQUESTS_PER_SYNC = 45
+_IDLE_REQUESTS_PER_SECOND = 3 / 5
 
 
-def cost_model_of(options: argparse.Namespace) -> CostModel:
+def cost_model_of(
+    options: argparse.Namespace, bytes_per_second: float, round_trip: float, through_store: bool
+) -> CostModel:
     check_count("replicas", options.replicas, 2)
     if options.steps is not None:
         check_count("steps", options.steps, 1)
-    rate = 1e6 * options.bandwidth_mbit / 8 * _GOODPUT
-    round_trip = options.latency_ms / 1000
     return CostModel(
         parameters=options.parameters,
         replicas=options.replicas,
         step_seconds=options.step_seconds,
-        bytes_per_second=min(rate, _BYTES_PER_ROUND_TRIP / round_trip) if round_trip else rate,
+        bytes_per_second=bytes_per_second,
         round_trip_seconds=round_trip,
-        through_store=options.store,
+        through_store=through_store,
         rule_seconds=options.rule_seconds,
         steps=options.steps,
         free_bytes=1e9 * options.free_memory_gb,
@@ -58,14 +65,33 @@ def predict_ddp(model: CostModel) -> dict[str, float]:
     return {"compute_share": share, "bytes_sent_per_step": model.sent_bytes(None), "extra_memory_bytes": 0}
 
 
-def predict(model: CostModel, options: Mapping[str, Any]) -> dict[str, float]:
-    settings = Settings(**options)
+def predict(model: CostModel, settings: Settings) -> dict[str, float]:
     return {
         "compute_share": model.compute_share(settings),
         "opening_seconds": model.opening_seconds(settings),
         "bytes_sent_per_step": model.sent_bytes(settings.compression) / settings.sync_every,
         "extra_memory_bytes": model.memory_bytes(settings),
     }
+
+
+def predict_day(model: CostModel, settings: Settings, options: argparse.Namespace) -> dict[str, float]:
+    """Predict what all sites together move and request in a day, and what that costs at the given prices."""
+    sites = model.replicas
+    rounds = _DAY_SECONDS * model.compute_share(settings) / (settings.sync_every * model.step_seconds)
+    payload = model.payload(settings.compression)
+    slices = settings.fragments * slice_count(model.parameters // settings.fragments, settings.outer_bucket_mb, sites)
+    # One site writes a snapshot of the weights and the momentum, and reads it back before it removes older ones.
+    snapshot_bytes = 8 * model.parameters / _ROUNDS_PER_SNAPSHOT
+    requests = (3 * sites + 1) * slices + sites * settings.fragments * _REQUESTS_PER_SYNC
+    day = {
+        "bytes_up_per_day": rounds * ((sites + 1) * payload + snapshot_bytes),
+        "bytes_down_per_day": rounds * ((2 * sites - 1) * payload + snapshot_bytes),
+        "requests_per_day": rounds * requests + sites * _DAY_SECONDS * _IDLE_REQUESTS_PER_SECOND,
+    }
+    if options.price_per_gb is not None or options.price_per_1000_requests is not None:
+        day["cost_per_day"] = day["bytes_down_per_day"] / 1e9 * (options.price_per_gb or 0)
+        day["cost_per_day"] += day["requests_per_day"] / 1000 * (options.price_per_1000_requests or 0)
+    return day
 
 
 def recommend(model: CostModel) -> dict[str, Any]:
@@ -75,13 +101,15 @@ def recommend(model: CostModel) -> dict[str, Any]:
     return {"sync_every": chosen.sync_every} | changed
 
 
-def describe(model: CostModel, chosen: Mapping[str, Any]) -> dict[str, Any]:
+def describe(model: CostModel, chosen: Mapping[str, Any], options: argparse.Namespace) -> dict[str, Any]:
     named: dict[str, dict[str, Any]] = {"default": {}, "recommended": recommend(model)}
     if chosen:
         named["yours"] = dict(chosen)
     facts: dict[str, Any] = {"ddp": predict_ddp(model)}
     for name, settings in named.items():
-        facts[name] = predict(model, settings) | {"settings": settings}
+        facts[name] = predict(model, Settings(**settings)) | {"settings": settings}
+        if model.through_store:
+            facts[name] |= predict_day(model, Settings(**settings), options)
     return facts
 
 
@@ -92,6 +120,8 @@ def render(model: CostModel, facts: Mapping[str, Any]) -> str:
         lines.append(f"{'DDP' if name == 'ddp' else f'DiLoCo, {name}':<20}{row['compute_share']:>10.0%}{sizes}")
     best = facts["recommended"]
     lines += ["Traffic and memory are for one replica, and are split over its ranks.", ""]
+    if model.through_store:
+        lines += [*_render_day(facts), ""]
     lines.append(f"Recommended: DiLoCoStrategy({as_arguments(best['settings'])})")
     lines.append(f"Its first four rounds sync more often, which blocks training for {best['opening_seconds']:,.0f} s.")
     if facts["ddp"]["compute_share"] >= 0.9:
@@ -105,17 +135,37 @@ def render(model: CostModel, facts: Mapping[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def _render_day(facts: Mapping[str, Any]) -> list[str]:
+    is_priced = "cost_per_day" in facts["default"]
+    lines = [f"{'all sites, a day':<20}{'up':>10}{'down':>14}{'requests':>14}" + f"{'cost':>12}" * is_priced]
+    for name, row in facts.items():
+        if name != "ddp":
+            up, down = format_bytes(row["bytes_up_per_day"]), format_bytes(row["bytes_down_per_day"])
+            cost = f"{row['cost_per_day']:>12,.2f}" if is_priced else ""
+            lines.append(f"{f'DiLoCo, {name}':<20}{up:>10}{down:>14}{row['requests_per_day']:>14,.0f}{cost}")
+    hint = "Clouds bill downloads that leave their region. For the cost, add --price-per-gb."
+    return lines if is_priced else [*lines, hint]
+
+
+def add_run_arguments(parser: argparse.ArgumentParser, are_required: bool) -> None:
+    """Add the options that describe the run, and not its link."""
     add = parser.add_argument
-    add("--parameters", type=parameter_count, required=True, help="the trainable parameters, such as 125M or 7B")
-    add("--step-seconds", type=positive, required=True, help="a step's time when one replica trains alone")
-    add("--bandwidth-mbit", type=positive, required=True, help="Mbit/s that each replica can send, and receive")
-    add("--latency-ms", type=not_negative, default=0.0, help="the round trip that `ping` reports")
-    add("--store", action="store_true", help="the replicas are sites, and the link leads to their bucket")
-    add("--replicas", type=partial(whole, _MAX_REPLICAS), default=2)
+    add("--parameters", type=parameter_count, required=are_required, help="the trainable ones, such as 125M or 7B")
+    add("--step-seconds", type=positive, required=are_required, help="a step's time when one replica trains alone")
+    add("--replicas", type=partial(whole, _MAX_REPLICAS), default=2 if are_required else None)
     add("--steps", type=partial(whole, _LONGEST_RUN), help="the run's length, which limits a round's length")
     add("--free-memory-gb", type=positive, default=math.inf, help="the total free memory on a replica's devices")
     add("--rule-seconds", type=not_negative, default=0.0, help="the outer rule's time per round, as tuning logs it")
+    add("--price-per-gb", type=not_negative, help="what a site's download from the bucket costs, such as 0.09")
+    add("--price-per-1000-requests", type=not_negative, help="such as 0.005")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_run_arguments(parser, are_required=True)
+    add = parser.add_argument
+    add("--bandwidth-mbit", type=positive, required=True, help="Mbit/s that each replica can send, and receive")
+    add("--latency-ms", type=not_negative, default=0.0, help="the round trip that `ping` reports")
+    add("--store", action="store_true", help="the replicas are sites, and the link leads to their bucket")
     add("--sync-every", type=partial(whole, _MAX_STEPS), help="also predict for these settings of your own")
     add("--compression", choices=[name for name in CODECS if name])
     add("--fragments", type=partial(whole, _MAX_STEPS))
@@ -125,7 +175,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     chosen = {name: getattr(options, name) for name in TUNABLE if getattr(options, name) is not None}
-    model = cost_model_of(options)
-    facts = describe(model, chosen)
+    if not options.store and (options.price_per_gb, options.price_per_1000_requests) != (None, None):
+        raise ValueError("The prices are those of a bucket. Add --store.")
+    rate = 1e6 * options.bandwidth_mbit / 8 * _GOODPUT
+    round_trip = options.latency_ms / 1000
+    rate = min(rate, _BYTES_PER_ROUND_TRIP / round_trip) if round_trip else rate
+    model = cost_model_of(options, rate, round_trip, options.store)
+    facts = describe(model, chosen, options)
     print(json.dumps(facts, indent=2) if options.json else render(model, facts))
     return 0

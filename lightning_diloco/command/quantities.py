@@ -1,4 +1,4 @@
-"""Parses the numbers on a command line, and formats byte counts."""
+"""Parses the numbers on a command line."""
 
 import argparse
 import math
@@ -42,10 +42,3 @@ def parameter_count(text: str) -> int:
     if count > _MAX_PARAMETERS:
         raise argparse.ArgumentTypeError(f"expected a count of at most 1000T, not {text!r}")
     return count
-
-
-def format_bytes(size: float) -> str:
-    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if size >= scale:
-            return f"{size / scale:.1f} {unit}"
-    return f"{size:.0f} B"

@@ -43,7 +43,7 @@ def prepare_contribution(
         step_seconds=step_seconds,
         movement=movement,
     )
-    return Contribution(header, changes, counters.samples_of(fragment), counters.steps[fragment])
+    return Contribution(header, changes, counters.samples_of(fragment), counters.steps[fragment], counters.figures)
 
 
 def _movement(weights: GlobalWeights, counters: RoundCounters, fragment: int, changes: Changes) -> Movement:

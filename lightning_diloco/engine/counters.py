@@ -25,6 +25,8 @@ class RoundCounters:
         self.steps_trained = 0
         self.batches = 0
         self.optimizer_steps = 0
+        # Figures of the latest round and validation, which a site passes on for the run's report.
+        self.figures: dict[str, float] = {}
         self._loss_sum: Tensor | float = 0.0
         self._loss_count = 0
         # The latest loss of the step under way.

@@ -11,6 +11,7 @@ from lightning_diloco.algorithm.rule import Ending
 from lightning_diloco.comm.world import warn_on_first_rank
 from lightning_diloco.engine.loop import Loop
 from lightning_diloco.engine.transport import SyncReport
+from lightning_diloco.names import counted, format_seconds
 
 # The summary gives advice about any cause that wastes more than this share of the time.
 _NOTABLE = 0.1
@@ -18,6 +19,10 @@ _NOTABLE = 0.1
 _FEW_BYTES = 100_000
 # A replica that is left out of this many syncs has a lasting fault.
 _OFTEN = 3
+_PASSED_ON = (
+    *("round", "round_seconds", "sync_seconds", "wait_seconds", "save_seconds"),
+    *("bytes_sent", "drift", "pseudo_gradient_norm"),
+)
 
 
 class RoundMetrics:
@@ -66,13 +71,15 @@ class RoundMetrics:
     def _end_round(self) -> dict[str, float]:
         syncs = self._syncs
         self._syncs = []
-        elapsed, blocked = self._since(self._round_start)
+        elapsed, blocked, saving = self._since(self._round_start)
         self._round_start = self._clocks()
         metrics = {
             "round": self._loop.schedule.round_of(syncs[-1].step),
+            "round_seconds": elapsed,
             "sync_seconds": blocked,
+            "save_seconds": saving,
             "bytes_sent": sum(sync.bytes_sent for sync in syncs),
-            "compute_share": max(0.0, 1 - blocked / elapsed),
+            "compute_share": max(0.0, 1 - (blocked + saving) / elapsed),
             "pseudo_gradient_norm": math.sqrt(sum(sync.norm_squared for sync in syncs)),
             "drift": math.sqrt(sum(sync.drift_squared for sync in syncs)),
             "left_out": len({replica for sync in syncs for replica in sync.diverged + sync.outliers}),
@@ -83,6 +90,7 @@ class RoundMetrics:
         self._rounds += 1
         for name in ("bytes_sent", "wait_seconds", "transfer_seconds"):
             self._sums[name] += metrics.get(name, 0)
+        self._loop.counters.figures |= {name: metrics[name] for name in _PASSED_ON if name in metrics}
         return {f"diloco/{name}": float(value) for name, value in metrics.items()}
 
     def _timing(self, syncs: Sequence[SyncReport]) -> dict[str, float]:
@@ -101,19 +109,28 @@ class RoundMetrics:
             **{f"step_seconds_{replica}": seconds for replica, seconds in steps.items()},
         }
 
-    def summary(self) -> list[str]:
+    def summary(self) -> str:
+        """Return the line that ends a run's log. Collective at a site."""
         loop = self._loop
-        elapsed, blocked = self._since(self._run_start)
+        elapsed, blocked, saving = self._since(self._run_start)
         steps = loop.steps - self._first_step
-        lines = [
-            f"{self._rounds} rounds, {steps} steps, {1 - blocked / elapsed:.0%} of {elapsed:.1f} s spent computing."
+        sentences = [
+            f"{counted(self._rounds, 'round')}, {counted(steps, 'step')}, "
+            f"{max(0.0, 1 - (blocked + saving) / elapsed):.0%} of {format_seconds(elapsed)} spent computing."
         ]
         for replica, count in sorted(self._left_out.items()):
-            lines.append(f"Replica {replica} was left out of {count} of {self._sync_count} syncs.")
-        lines += loop.transport.describe_traffic(steps, self._sums["bytes_sent"])
+            sentences.append(f"Replica {replica} was left out of {count} of {self._sync_count} syncs.")
+        sentences += loop.transport.describe_traffic(steps, self._sums["bytes_sent"])
         # Training is also blocked by waits at validations and saves.
         link_seconds = min(blocked - loop.tuning_seconds - self._sums["wait_seconds"], self._sums["transfer_seconds"])
-        return lines + self._slow_replica_advice() + self._link_advice(link_seconds / elapsed)
+        return "DiLoCo: " + " ".join(
+            sentences + self._slow_replica_advice() + self._link_advice(link_seconds / elapsed)
+        )
+
+    def seconds_for(self, steps: int) -> float | None:
+        """Estimate how long so many more steps take, or return None before the first."""
+        made = self._loop.steps - self._first_step
+        return self._since(self._run_start)[0] * steps / made if made else None
 
     def warn_of_lasting_faults(self) -> None:
         """Warn of each replica that was left out again and again. Call this when the run ends."""
@@ -150,12 +167,12 @@ class RoundMetrics:
             remedies.append("hide the exchange behind training with more `fragments` and `overlap_steps`")
         return [f"Transfers took {share:.0%} of the time. To cut that, {', or '.join(remedies)}."]
 
-    def _clocks(self) -> tuple[float, float]:
-        return time.perf_counter(), self._loop.blocking.seconds
+    def _clocks(self) -> list[float]:
+        return [time.perf_counter(), self._loop.blocking.seconds, self._loop.blocking.save_seconds]
 
-    def _since(self, start: tuple[float, float]) -> tuple[float, float]:
-        now, blocked = self._clocks()
-        return now - start[0], blocked - start[1]
+    def _since(self, start: list[float]) -> list[float]:
+        """Return the seconds that have passed: in all, blocked by other replicas, and in saves."""
+        return [now - then for now, then in zip(self._clocks(), start, strict=True)]
 
 
 def _shares(syncs: Iterable[SyncReport]) -> dict[str, float]:

@@ -19,6 +19,8 @@ class BlockedTime:
         self._device = device
         self._groups = groups
         self.seconds = 0.0
+        # The time in saves, apart from their meetings.
+        self.save_seconds = 0.0
         # A failed collective leaves the process groups in an unknown state.
         self.failure: RuntimeError | None = None
 
@@ -40,6 +42,12 @@ class BlockedTime:
             raise
         finally:
             self.seconds += time.perf_counter() - started
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        started = time.perf_counter() - self.seconds
+        yield
+        self.save_seconds += time.perf_counter() - self.seconds - started
 
     def wait_for_device(self) -> None:
         """Wait for the GPU. NCCL's collectives return at once, so this also waits for the replica's other ranks."""

@@ -29,6 +29,7 @@ class Contribution(NamedTuple):
     samples: int
     # The steps that the rank has made itself since the fragment's last sync.
     steps: int
+    figures: Mapping[str, float]
 
 
 class SyncTiming(NamedTuple):

@@ -107,7 +107,8 @@ class FabricCheckpoints:
             progress=lambda: self._progress(own, self._first_parameter_names(state, models)),
         )
         try:
-            self._saver.save(to_save, url, storage_options)
+            with run.loop.blocking.saving() if run.loop else nullcontext():
+                self._saver.save(to_save, url, storage_options)
         finally:
             self._saver.finish_and_release()
 

@@ -211,8 +211,7 @@ class FabricRun:
                 "A site that joins late or lags jumps to the run's step, and a scheduler that you step yourself won't "
                 "jump with it. Compute the learning rate from `fabric.strategy.steps` instead."
             )
-        options = loop.settings.describe()
-        rank_zero_info(f"DiLoCo: {loop.describe_replicas()}, {options}")
+        rank_zero_info(f"DiLoCo: {loop.describe_replicas()}, {loop.settings.describe()}.")
 
     def check_can_resume(self) -> None:
         """Raise if the run can't resume now, and wait for the syncs in flight. Call it before loading any weights."""
@@ -345,7 +344,7 @@ class FabricRun:
             self._steps_ahead = 0
             self._advance(self.manual_loop, self.manual_loop.finish)
             if not was_finished:
-                _print_summary(self.manual_loop)
+                rank_zero_info(self.manual_loop.rounds.summary())
             self._cancel_exit_handler()
         bypass.stop_checking(self)
 
@@ -433,8 +432,4 @@ def _leave(manual_loop: ManualLoop) -> None:
             loop.settle()
         manual_loop.rounds.warn_of_lasting_faults()
         if not loop.transport.is_site:  # a site's summary needs all its ranks
-            _print_summary(manual_loop)
-
-
-def _print_summary(manual_loop: ManualLoop) -> None:
-    rank_zero_info("\n".join(f"DiLoCo: {line}" for line in manual_loop.rounds.summary()))
+            rank_zero_info(manual_loop.rounds.summary())

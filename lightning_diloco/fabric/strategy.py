@@ -29,8 +29,9 @@ from lightning_diloco.fabric.checkpoints import FabricCheckpoints
 from lightning_diloco.fabric.compat import OpenFabricStrategy, adopt_classes, calling_fabric
 from lightning_diloco.fabric.run import FabricRun
 from lightning_diloco.fabric.wrapper import ReplicaModule, unwrapped
+from lightning_diloco.mistakes import require_known_options
 from lightning_diloco.patches import Patch, overriding
-from lightning_diloco.replica.ddp import unknown_options
+from lightning_diloco.replica.ddp import ddp_option_names
 from lightning_diloco.replica.layout import SHARDED, Layout
 from lightning_diloco.replica.replica import Replica
 from lightning_diloco.replica.ties import tied_attributes
@@ -100,8 +101,8 @@ class DiLoCoFabricStrategy(OpenFabricStrategy):
             raise ValueError(f"`{refused[0]}` can't be used under Fabric. Use a Trainer with DiLoCoStrategy for it.")
         diloco_options = {name: options.pop(name) for name in Settings.option_names() & set(options)}
         self.settings = Settings.from_options(**diloco_options)
-        if unknown := sorted(unknown_options(options, DDPStrategy) | (_NOT_FOR_DDP & options.keys())):
-            raise TypeError(f"DiLoCoFabricStrategy has no option {', '.join(unknown)}. Check the spelling.")
+        known = Settings.option_names() | ddp_option_names(DiLoCoFabricStrategy, DDPStrategy) - _NOT_FOR_DDP
+        require_known_options("DiLoCoFabricStrategy", options, known)
         check_exchange(exchange)
         site = (exchange.replica, exchange.replicas) if exchange else None
         self._layout = Layout(

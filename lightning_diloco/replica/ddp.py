@@ -1,6 +1,6 @@
 """Helpers around torch's DistributedDataParallel: checks its options, and covers parameters that it would miss."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from inspect import signature
 
 from torch import Tensor, nn
@@ -10,12 +10,12 @@ from lightning_diloco.comm.context import Context
 from lightning_diloco.patches import Patch
 
 
-def unknown_options(given: Iterable[str], ddp_strategy: type) -> set[str]:
-    """Return the given options that neither `ddp_strategy` nor DDP accepts.
+def ddp_option_names(*strategies: type) -> set[str]:
+    """Return the options that these strategies and DDP accept.
 
     A replica of one rank builds no DDP wrapper, so nothing else would notice a typo.
     """
-    return set(given).difference(*(signature(cls).parameters for cls in (ddp_strategy, DistributedDataParallel)))
+    return {name for cls in (*strategies, DistributedDataParallel) for name in signature(cls).parameters}
 
 
 class DdpCoverage:
@@ -26,6 +26,7 @@ class DdpCoverage:
         self._parameters = parameters
         self._data = data
         self._covered = [parameter.requires_grad for parameter in parameters]
+        self._uncovered = [parameter for parameter in parameters if not parameter.requires_grad]
         if data.size > 2 and not wrapper.find_unused_parameters and not wrapper.static_graph:
             self._settle_buckets()
 
@@ -35,8 +36,7 @@ class DdpCoverage:
 
     def average_uncovered(self) -> None:
         """Average the gradients that DDP misses because the training step itself has unfrozen their parameters."""
-        uncovered = (p for p, is_covered in zip(self._parameters, self._covered, strict=True) if not is_covered)
-        if unfrozen := [parameter for parameter in uncovered if parameter.requires_grad]:
+        if unfrozen := [parameter for parameter in self._uncovered if parameter.requires_grad]:
             self._data.all_reduce_gradients(nn.ParameterList(unfrozen)).wait()
 
     def release(self) -> None:

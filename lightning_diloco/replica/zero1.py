@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from lightning_diloco.comm.buckets import check_cap
 from lightning_diloco.comm.context import Context
 from lightning_diloco.comm.tensors import is_dtensor, local, parameters_of
+from lightning_diloco.mistakes import checking_options
 from lightning_diloco.patches import Patch
 from lightning_diloco.replica.gradients import with_gradients
 from lightning_diloco.replica.zero1_buckets import ShardPlan
@@ -28,6 +29,7 @@ _ELEMENT_WISE = (
 _SMALL_TENSOR = 2**15
 
 
+@checking_options
 @dataclass(frozen=True, kw_only=True)
 class ZeRO1:
     """Splits the inner optimizer's state over a replica's data ranks.

@@ -100,7 +100,7 @@ class Folder:
         return fsspec.core.url_to_fs(self.root, **{**(self.storage_options or {}), "use_listings_cache": False})[0]
 
     @property
-    def _is_s3(self) -> bool:
+    def is_s3(self) -> bool:
         return self.root.startswith(("s3://", "s3a://"))
 
     def url(self, name: str = "") -> str:
@@ -129,7 +129,7 @@ class Folder:
             with self._sending_parts(name, *_parts_with(chunks)) as complete:
                 complete(check)
         else:
-            self._transfer("write", name, write_local if self.is_local else partial(self._upload, name, chunks, check))
+            self.transfer("write", name, write_local if self.is_local else partial(self._upload, name, chunks, check))
 
     @contextmanager
     def drafting(self, names: Sequence[str], data: Chunk, draft: str) -> Iterator[Callable[[Callable[[], None]], None]]:
@@ -159,7 +159,7 @@ class Folder:
             yield partial(publish, lambda check: self.write(names[0], data, check=check))
 
     def _needs_parts(self, size: int) -> bool:
-        return self._is_s3 and size > PART_BYTES
+        return self.is_s3 and size > PART_BYTES
 
     @contextmanager
     def _sending_parts(
@@ -167,8 +167,8 @@ class Folder:
     ) -> Iterator[Callable[[Callable[[], None]], None]]:
         upload = MultipartUpload(lambda: self.fs, self.url(name), parts, part_bytes)
         try:
-            self._transfer("write", name, upload.send)
-            yield lambda check: self._transfer("write", name, partial(upload.complete, check))
+            self.transfer("write", name, upload.send)
+            yield lambda check: self.transfer("write", name, partial(upload.complete, check))
         finally:
             upload.abort()
 
@@ -189,7 +189,7 @@ class Folder:
                     return bool(self.fs.cat_file(self.url(name)) == b"".join(chunks))
                 raise error
 
-        return self._transfer("create", name, create_or_compare)
+        return self.transfer("create", name, create_or_compare)
 
     def copy(self, source: str, name: str, check: Callable[[], None] = do_nothing) -> None:
         """Copy `source` to `name`, inside the store if it can. `check` is as in `write`."""
@@ -204,14 +204,14 @@ class Folder:
             self.fs.cp_file(self.url(source), self.url(name))
 
         if self.is_local:
-            self._transfer("write", name, copy_local)
+            self.transfer("write", name, copy_local)
         elif "abfs" in self.fs.protocol:  # adlfs's own copy returns when it has only begun
             self.write(name, self.read(source), check=check)
         elif self._needs_parts(size := self._request("read", source, lambda: self.fs.size(self.url(source)))):
             with self._sending_parts(name, *_parts_copying(self.url(source), size)) as complete:
                 complete(check)
         else:
-            self._transfer("write", name, copy_remote)
+            self.transfer("write", name, copy_remote)
 
     def read(self, name: str, start: int | None = None, stop: int | None = None) -> bytes:
         first = start or 0
@@ -231,8 +231,8 @@ class Folder:
                 return self.fs.cat_file(self.url(name))
 
         # Only S3 and a local file take a range that reaches past the file's end. gcsfs, for one, fails on it.
-        is_whole = most_bytes == sys.maxsize and not self._is_s3
-        if not (is_whole or self.is_local or self._is_s3):
+        is_whole = most_bytes == sys.maxsize and not self.is_s3
+        if not (is_whole or self.is_local or self.is_s3):
             return self._download(name, io.BytesIO, 0, most_bytes).getvalue()
         data = self._request("read", name, first_part)
         return data if is_whole or len(data) < PART_BYTES else self.read(name, 0, most_bytes)
@@ -287,14 +287,13 @@ class Folder:
                 "remove", name, lambda: self.fs.rm(url, recursive=True) if recursive else self.fs.rm_file(url)
             )
 
-    def abort_uploads(self, prefix: str, is_stale: Callable[[str], bool]) -> None:
-        """Abort the multipart uploads that a killed process has left. No listing shows them, but S3 bills for them.
+    def abort_uploads(self, prefix: str, is_stale: Callable[[str], bool]) -> int:
+        """Abort the multipart uploads that a killed process has left, and count them. S3 bills for their parts.
 
         `is_stale` gets what follows `prefix` in a file's name.
         """
-        if self._is_s3:
-            abort = partial(multipart.abort_uploads, url=f"{self.root}/{prefix}", is_stale=is_stale)
-            self._request("abort the uploads in", "", lambda: abort(self.fs))
+        abort = partial(multipart.abort_uploads, url=f"{self.root}/{prefix}", is_stale=is_stale)
+        return self._request("abort the uploads in", "", lambda: abort(self.fs)) if self.is_s3 else 0
 
     def _open(self, name: str, **options: Any) -> Any:
         file = self.fs.open(self.url(name), "rb", **options)
@@ -323,7 +322,7 @@ class Folder:
                     progress(position - start)
             return sink
 
-        return self._transfer("read", name, run)
+        return self.transfer("read", name, run)
 
     def _read_ranges(self, name: str, file: Any, ranges: list[tuple[int, int]]) -> Iterator[bytes]:
         """Yield ranges of an open file. Those of a remote file come through several connections at once."""
@@ -400,9 +399,10 @@ class Folder:
                 os.close(os.open(Path(self.root, parent), os.O_RDONLY))
             return action()
 
-        return self._transfer(verb, name, run)
+        return self.transfer(verb, name, run)
 
-    def _transfer(self, verb: str, name: str, action: Callable[[ReportProgress], T]) -> T:
+    def transfer(self, verb: str, name: str, action: Callable[[ReportProgress], T]) -> T:
+        """Run an operation on a file, under this folder's retry policy."""
         return StorageOperation(verb, self.url(name), action, self.policy, lambda: self.fs.clear_instance_cache()).run()
 
 

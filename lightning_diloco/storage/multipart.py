@@ -1,7 +1,6 @@
 """Writes a large object to S3 in parallel parts, because S3 limits the speed of each connection."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -65,13 +64,11 @@ class MultipartUpload:
             raise OSError("The store no longer knows the upload.") from error
 
 
-def abort_uploads(file_system: Any, url: str, is_stale: Callable[[str], bool]) -> None:
-    """Abort the stale uploads whose URLs begin with `url`. `is_stale` gets the rest of each."""
+def abort_uploads(file_system: Any, url: str, is_stale: Callable[[str], bool]) -> int:
+    """Abort and count the stale uploads whose URLs begin with `url`. `is_stale` gets the rest of each."""
     bucket, _, prefix = url.partition("://")[2].partition("/")
-    # This may fail, because it needs a permission that saving doesn't need.
-    with suppress(OSError):
-        for upload in file_system.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=prefix).get("Uploads", ()):
-            if is_stale(upload["Key"].removeprefix(prefix)):
-                file_system.call_s3(
-                    "abort_multipart_upload", Bucket=bucket, Key=upload["Key"], UploadId=upload["UploadId"]
-                )
+    uploads = file_system.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=prefix).get("Uploads", ())
+    stale = [upload for upload in uploads if is_stale(upload["Key"].removeprefix(prefix))]
+    for upload in stale:
+        file_system.call_s3("abort_multipart_upload", Bucket=bucket, Key=upload["Key"], UploadId=upload["UploadId"])
+    return len(stale)

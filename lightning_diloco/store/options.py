@@ -7,9 +7,11 @@ from copy import copy
 from typing import Any
 
 from lightning_diloco.comm.topology import check_count
+from lightning_diloco.mistakes import checking_options
 from lightning_diloco.storage.urls import checked_url
 
 
+@checking_options
 class StoreExchange:
     """Makes this job one replica of a run whose replicas meet in a bucket or a shared folder.
 

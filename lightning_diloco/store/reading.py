@@ -2,6 +2,7 @@
 
 import math
 import os
+import statistics
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,8 +16,11 @@ from lightning_diloco.storage.clock import Clock
 from lightning_diloco.storage.folder import Folder
 from lightning_diloco.storage.records import DamagedError
 from lightning_diloco.store import version1
+from lightning_diloco.store.bucket import chronicle
+from lightning_diloco.store.bucket.chronicle import SyncEntry
 from lightning_diloco.store.bucket.files import RunFiles
-from lightning_diloco.store.bucket.records import RUN
+from lightning_diloco.store.bucket.records import RUN, RunPosition
+from lightning_diloco.store.data import ranges
 from lightning_diloco.store.profiles import hyperparameters_in
 from lightning_diloco.store.protocol.lease import living_sites
 from lightning_diloco.store.stored_run import ReadableRun, StoredRun
@@ -77,7 +81,7 @@ def describe_sites(url: Url, storage_options: Options = None) -> dict[int, dict[
     }
 
 
-def read_global_weights(url: Url, storage_options: Options = None) -> dict[str, Tensor]:
+def read_global_weights(url: Url, storage_options: Options = None, warns_of_frozen: bool = True) -> dict[str, Tensor]:
     """Return the model's `state_dict` after the newest sync, without frozen parameters that no site has stored."""
     model, (values, step, stale_reason) = _read_live(
         url, storage_options, lambda run: (run.model, run.values()), is_sound=lambda found: not found[1].stale_reason
@@ -87,7 +91,7 @@ def read_global_weights(url: Url, storage_options: Options = None) -> dict[str, 
             f"These are the weights of step {step}, the last sound state that can be rebuilt: {stale_reason}.",
             stacklevel=2,
         )
-    if absent := {name for name in model.names if name not in values}:
+    if warns_of_frozen and (absent := {name for name in model.names if name not in values}):
         warnings.warn(
             f"The frozen {listed(absent)} are left out: every site has them, so the run does not. Load these weights "
             "over the base model with `strict=False`, or export a site's checkpoint instead.",
@@ -100,6 +104,12 @@ def read_global_weights(url: Url, storage_options: Options = None) -> dict[str, 
     weights = {key: values[name] for key, name in model.description["keys"].items() if name in values}
     keys = (key for key in model.description.get("extra_state", ()) if key in values)
     return weights | {key: extra_state.decode(values[key]) for key in keys}
+
+
+def read_syncs(url: Url, storage_options: Options = None) -> list[SyncEntry]:
+    """Return what is known of each sync of a run. A run of format version 1 has recorded nothing."""
+    files, run = _open(url, storage_options)
+    return chronicle.all_syncs(files) if isinstance(run, StoredRun) else []
 
 
 def read_settings(url: Url, storage_options: Options = None) -> dict[str, Any]:
@@ -178,7 +188,28 @@ def _facts(run: ReadableRun) -> dict[str, Any]:
             for replica, total in enumerate(last.totals)
         ],
         "snapshot_bytes": overview.snapshot_bytes,
+        "validation_loss": _median_figure(overview.last_sync, "validation_loss"),
+        "seconds_left": None if last.final else _seconds_left(overview.newest),
     }
+
+
+def _median_figure(position: RunPosition, name: str) -> float | None:
+    values = [marker.figures[name] for marker in position.manifest.attending if name in marker.figures]
+    return statistics.median(values) if values else None
+
+
+def _seconds_left(position: RunPosition) -> float | None:
+    """Estimate the time to the run's end, at the speed of its latest round."""
+    last, plan = position
+    steps = []
+    if (limit := plan.settings.get("max_steps", -1)) > 0:
+        steps.append(max(0, limit - last.step))
+    rate = sum(marker.data.rate for marker in last.attending if marker.data)
+    if last.ledger and plan.max_epochs > 0 and rate:
+        undealt = max(0, plan.max_epochs - last.ledger.next_epoch) * last.ledger.order.epoch_size
+        steps.append((ranges.size(last.ledger.remaining) + undealt) / rate)
+    round_seconds = _median_figure(position, "round_seconds")
+    return min(steps) * round_seconds / plan.settings["sync_every"] if steps and round_seconds else None
 
 
 def _size(folder: Folder, name: str) -> int:

@@ -8,8 +8,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from lightning_diloco.names import format_bytes
 from lightning_diloco.storage.records import DamagedError
-from lightning_diloco.store.bucket.records import Marker, Profile, RunPosition, RunRecord, sha256_checksum
+from lightning_diloco.store.bucket.records import Marker, Profile, RunPosition, RunRecord, SyncManifest, sha256_checksum
 from lightning_diloco.store.profiles import describe_differences
 from lightning_diloco.store.protocol.site import Site
 
@@ -30,6 +31,8 @@ class SiteLog:
         self.checksum = sha256_checksum(profile.dump())[-8:]
         self._seen: set[object] = {self.checksum}
         self._status: dict[str, Any] = {}
+        # The other sites that came to the latest sync.
+        self._present: set[int] = set()
         self._missed = self._cut_short = 0
 
     def publish_profile(self) -> None:
@@ -47,6 +50,7 @@ class SiteLog:
                 "gets its final weights. Raise `max_steps` or `max_epochs` to extend it, or use a new URL.",
                 stacklevel=1,
             )
+        self._present = {marker.replica for marker in last.attending} - {self._replica}
         self.note_status(step=last.step)
 
     def note_status(self, **values: Any) -> None:
@@ -58,8 +62,7 @@ class SiteLog:
     def note_head(self, head: RunPosition, damaged: frozenset[int]) -> None:
         last = head.manifest
         self.note_status(step=last.step)
-        if last.final:
-            self._warn("end", f"replica {last.ended_by} ended the run at step {last.step}: {last.reason}.")
+        self._note_attendance(last)
         if damaged:
             log.warning(
                 f"DiLoCo: the uploads of replicas {sorted(damaged)} at step {last.step} were damaged, and left out."
@@ -70,6 +73,18 @@ class SiteLog:
                 self._site.files.clock.spawn(partial(self._compare_profiles, other.replica))
             if own is not None:
                 self._compare_batches(own, other)
+
+    def _note_attendance(self, last: SyncManifest) -> None:
+        """Log who has come, and who has left in good order. `SliceTransfers` logs those who were waited for in vain."""
+        if last.fragment is None:
+            return
+        present = {marker.replica for marker in last.attending} - {self._replica}
+        before = self._present
+        self._present = present
+        for replica in sorted(present - before):
+            log.warning(f"DiLoCo: replica {replica} has joined at step {last.step}.")
+        for replica in sorted(before - present - self._site.transfers.given_up_at.keys()):
+            log.warning(f"DiLoCo: replica {replica} has left at step {last.step}.")
 
     def note_missed(self) -> None:
         """Count a sync that was decided without this site, and warn if a slow link is the cause."""
@@ -125,14 +140,10 @@ class SiteLog:
         return is_new
 
 
-def describe_totals(totals: Counter[str]) -> str:
-    up, down, state_up, state_down = (
-        f"{totals[f'{kind} bytes {way}'] / 1e6:,.1f} MB" for kind in ("sync", "snapshot") for way in ("up", "down")
-    )
-    return (
-        f"This site uploaded {up} and downloaded {down} for syncs, and {state_up} and {state_down} for snapshots and "
-        "frozen parameters."
-    )
+def describe_totals(totals: Counter[str], ddp_bytes: float) -> str:
+    up, down = (format_bytes(totals[f"sync bytes {way}"] + totals[f"snapshot bytes {way}"]) for way in ("up", "down"))
+    with_ddp = f", where DDP would have sent {format_bytes(ddp_bytes)}" * bool(ddp_bytes)
+    return f"This site uploaded {up} and downloaded {down}{with_ddp}."
 
 
 def _profile_name(replica: int) -> str:

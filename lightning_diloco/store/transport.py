@@ -26,6 +26,7 @@ from lightning_diloco.engine.transport import (
     SyncResult,
     SyncTiming,
 )
+from lightning_diloco.names import counted
 from lightning_diloco.replica.placement import LocalParameter
 from lightning_diloco.storage.clock import Clock
 from lightning_diloco.storage.folder import Folder
@@ -223,14 +224,19 @@ class StoreTransport:
     def describe_replicas(self, step: int) -> str:
         verb = "began a new run" if self._has_begun_run else "joined the run"
         site = f"replica {self.replica}" + (f" of {self._store.replicas}" if self._store.replicas else "")
-        return f"{verb} in {self._store.url} at step {step} as {site}, with {self._groups.replica.size} ranks"
+        ranks = counted(self._groups.replica.size, "rank")
+        return f"{verb} in {self._store.url} at step {step} as {site}, with {ranks}"
 
     def describe_traffic(self, steps: int, bytes_sent: float) -> list[str]:
-        """Return the summary's lines on the replicas' shares and this site's traffic. Collective."""
+        """Return the summary's sentences on the run's end, the shares and this site's traffic. Collective."""
         credits = self._head.manifest.credits_by_replica if self._head else []
         shares = (f"replica {replica} {credit / (sum(credits) or 1):.0%}" for replica, credit in enumerate(credits))
         traffic = sum(self._ranks.gather(self._site.files.activity.totals.copy()), Counter[str]())
-        return [f"Shares in the run's updates: {', '.join(shares)}.", describe_totals(traffic)]
+        ddp_bytes = self.weights.ddp_bytes(steps, max(1, sum(map(bool, credits))))
+        sentences = [describe_totals(traffic, ddp_bytes), f"Shares in the run's updates: {', '.join(shares)}."]
+        if self._head and (last := self._head.manifest).final:
+            sentences.append(f"Replica {last.ended_by} ended the run at step {last.step}: {last.reason}.")
+        return sentences
 
     def close(self) -> None:
         self._site.files.clock.stop(patience=0)
@@ -294,6 +300,7 @@ class StoreTransport:
         is_leaving = any(header.flags & Flag.OUT_OF_TIME for header in headers)
         # This is 0 for a round that began before the site's checkpoint, whose length is not known.
         steps = self._steps_since.get(planned.fragment, 0)
+        figures = contributions[0].figures.items()
         marker = Marker(
             self.replica,
             0,
@@ -309,6 +316,7 @@ class StoreTransport:
             movement=list(movement) if movement.steps else [],
             profile=self._site_log.checksum,
             steps=contributions[0].steps,
+            figures={name: float(f"{value:.5g}") for name, value in figures if math.isfinite(value)},
         )
         if assignment := self._assignment:
             schedule = self._schedule

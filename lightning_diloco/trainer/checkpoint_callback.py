@@ -5,6 +5,7 @@ import os
 import time
 from datetime import timedelta
 from functools import partial
+from inspect import signature
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -16,6 +17,7 @@ from lightning_diloco.checkpoint.saver import SaveRequest
 from lightning_diloco.checkpoint.storage_waits import on_first_rank
 from lightning_diloco.comm.topology import check_count
 from lightning_diloco.engine.loop import Loop
+from lightning_diloco.mistakes import require_known_options
 from lightning_diloco.patches import replaced
 from lightning_diloco.storage.folder import Folder
 from lightning_diloco.storage.urls import checked_url, is_remote
@@ -65,6 +67,8 @@ class CheckpointMixin(QueueingCheckpoint):
         train_time_interval: timedelta | None = None,
         **kwargs: Any,
     ) -> None:
+        known = {*signature(CheckpointMixin).parameters, *signature(ModelCheckpoint).parameters}
+        require_known_options("DiLoCoCheckpoint", kwargs, known)
         if every_n_rounds is not None:
             check_count("every_n_rounds", every_n_rounds)
         if not isinstance(train_time_interval, timedelta | None):
@@ -150,7 +154,8 @@ class CheckpointMixin(QueueingCheckpoint):
             strategy: Any = trainer.strategy
             strategy.meet("a save")
             # If the previous upload is stalled, training doesn't wait. The save is made at the first sync after that.
-            self._is_overdue = not strategy.saver.wait(unless_stalled=True)
+            with loop.blocking.saving():
+                self._is_overdue = not strategy.saver.wait(unless_stalled=True)
             if not self._is_overdue:
                 with replaced(self, "_has_met", True):
                     self._queue(trainer, ranked=self._is_monitor_fresh(trainer, or_counter=True))

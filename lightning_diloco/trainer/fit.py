@@ -482,6 +482,10 @@ class Fit:
 
     def end_scoring(self) -> None:
         self._scores.end_validation()
+        self._report.note_validation()
+
+    def figures(self) -> dict[str, float]:
+        return {} if self._is_first_batch else self._report.figures()
 
     @contextmanager
     def epoch_end(self) -> Iterator[None]:
@@ -526,6 +530,7 @@ class Fit:
         if self.has_loop:
             has_hooks = anyone_may_use_weights_in(self._trainer, "on_save_checkpoint")
             with (
+                self.loop.blocking.saving(),
                 self._stock.averages_swapped_out() if self._trainer.validating else nullcontext(),
                 self._global_weights_for_save() if has_hooks else nullcontext(),
             ):

@@ -104,7 +104,9 @@ class Folders:
             places = ", ".join(folder.url() for folder in folders)
             if not self._fitting:
                 raise FileNotFoundError(f'`ckpt_path="last"`, but there is no checkpoint in {places}.')
-            rank_zero_info(f"DiLoCo: there is no checkpoint in {places} yet, so this is a new run.")
+            # A site's log says whether it has begun the run or joined it.
+            if not self._layout.site:
+                rank_zero_info(f"DiLoCo: there is no checkpoint in {places} yet, so this is a new run.")
         return first_usable(candidates, world, self._fitting) if candidates else None
 
     def _candidates(self, path: str | None, folders: list[Folder]) -> list[Candidate]:

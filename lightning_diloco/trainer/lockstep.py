@@ -33,14 +33,19 @@ def has_limit(trainer: Trainer) -> bool:
     return trainer.max_steps >= 0 or trainer.max_epochs not in (None, -1)
 
 
-def steps_left(trainer: Trainer) -> int | None:
+def planned_steps_left(trainer: Trainer) -> int | None:
     """Estimate how many steps the run has left, or return None if it has no known end."""
     total = trainer.estimated_stepping_batches
     if not 0 <= total < math.inf:
         return None
     # `global_step` and `max_steps` count the steps of every optimizer.
-    steps = max(0, int(total) - trainer.global_step) // max(1, len(trainer.optimizers))
-    return min(steps, ASSUMED_STEPS) if stock_callbacks.callbacks_of_type(trainer, EarlyStopping) else steps
+    return max(0, int(total) - trainer.global_step) // max(1, len(trainer.optimizers))
+
+
+def steps_left(trainer: Trainer) -> int | None:
+    """Like `planned_steps_left`, but a run that may stop early is taken to be short."""
+    steps = planned_steps_left(trainer)
+    return min(steps, ASSUMED_STEPS) if steps and stock_callbacks.callbacks_of_type(trainer, EarlyStopping) else steps
 
 
 def is_out_of_time(trainer: Trainer) -> bool:

@@ -19,6 +19,8 @@ from lightning_diloco.trainer import signals, slurm
 from lightning_diloco.trainer.namespaces import counterpart, in_both_namespaces
 from lightning_diloco.trainer.saves import Saves
 
+_NOTABLE_SAVE_SECONDS = 5.0
+
 
 def while_spawning(forward_signal: Callable[[int], None]) -> AbstractContextManager[None]:
     """Return a context in which the parent of spawned or forked ranks forwards pre-emption signals to them."""
@@ -96,17 +98,14 @@ class Preemption:
             submitit()
 
     def log_lead_time(self) -> None:
-        """Log once how much notice a pre-emption needs, after a round and a save have been timed.
+        """Log how much notice a pre-emption needs, under the launchers that must be told so in advance.
 
-        SLURM and torchrun need the figure in advance, so under them it is logged without waiting for a save.
-        Under SLURM it is then logged a second time, once a save has been timed.
+        The line comes after the first round, and once more if a save then turns out to add much to it.
         """
         seconds = self._saves.saver.seconds
         logged = self._logged_save_seconds
-        if slurm.job_id():
-            is_due = logged is None or (seconds > 0 and not logged)
-        else:
-            is_due = logged is None and (seconds > 0 or _is_under_torchrun())
+        is_due = logged is None or (seconds > _NOTABLE_SAVE_SECONDS and not logged)
+        is_due = is_due and bool(slurm.job_id() or _is_under_torchrun())
         if is_due and self._loop.schedule.rounds_by(self._loop.steps - self._first_step) > 0:
             self._logged_save_seconds = seconds
             rank_zero_info(f"DiLoCo: {self._lead_time()}")

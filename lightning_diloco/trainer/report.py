@@ -1,5 +1,6 @@
 """Reports a run to its user: the layout, each round's metrics, and a summary."""
 
+import math
 from typing import Any
 
 import torch
@@ -11,6 +12,9 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning_diloco.engine.loop import Loop
 from lightning_diloco.engine.metrics import RoundMetrics
 from lightning_diloco.engine.transport import SyncReport
+from lightning_diloco.names import counted
+from lightning_diloco.trainer.compat import trainer_state
+from lightning_diloco.trainer.lockstep import planned_steps_left
 
 
 def batch_size(batch: Any) -> int | None:
@@ -28,21 +32,16 @@ class Report:
 
     def print_layout(self, batch: Any) -> None:
         loop = self._loop
-        topology = self._loop.groups.topology
+        topology = loop.groups.topology
+        sizes = {"pipeline": topology.stages, "data": topology.data_size, "tensor": topology.tensor_size}
+        is_split = topology.data_size < topology.ranks_per_replica
+        layout = f" ({' x '.join(f'{axis} {size}' for axis, size in sizes.items() if size > 1)})" * is_split
         samples = batch_size(batch)
         per_step = topology.data_size * self._trainer.accumulate_grad_batches
-        batch_per_replica = f"{samples * per_step} samples" if samples else f"{per_step} loader batches"
-        options = loop.settings.describe()
+        step = counted(samples * per_step, "sample") if samples else f"{per_step} of its loader's batches"
         rank_zero_info(
-            f"DiLoCo: {loop.describe_replicas()} (pipeline {topology.stages} "
-            f"x data {topology.data_size} x tensor {topology.tensor_size}), batch per replica "
-            f"{batch_per_replica}\nDiLoCo: {options}"
+            f"DiLoCo: {loop.describe_replicas()}{layout}, {loop.settings.describe()}. A replica's step has {step}."
         )
-        if loop.transport.replicas > 1:
-            rank_zero_info(
-                "DiLoCo: unlike under DDP, each replica clips its own gradients, `sync_dist` in a training step covers "
-                "one replica, and BatchNorm's statistics are averaged."
-            )
         # Start timing only now, so that the wait for the slowest loader's first batch isn't counted against the link.
         self._metrics.start_clocks()
 
@@ -52,6 +51,23 @@ class Report:
             for logger in self._trainer.loggers:
                 logger.log_metrics(metrics, step=self._trainer.global_step)
 
+    def note_validation(self) -> None:
+        scores = trainer_state.fresh_metrics(self._trainer)
+        losses = sorted((name for name in scores if "loss" in name.lower() and scores[name].numel() == 1), key=len)
+        if losses:
+            self._loop.counters.figures["validation_loss"] = float(scores[losses[0]])
+
+    def figures(self) -> dict[str, float]:
+        """Return what `inspect` shows of a save: the latest validation loss, and an estimate of the time left."""
+        loop = self._loop
+        # With dealt epochs, only the run's store knows how much is left.
+        steps = None if loop.transport.is_site and self._trainer.max_steps < 0 else planned_steps_left(self._trainer)
+        found = {
+            "validation_loss": loop.counters.figures.get("validation_loss"),
+            "seconds_left": None if steps is None else self._metrics.seconds_for(steps),
+        }
+        return {name: value for name, value in found.items() if value is not None and math.isfinite(value)}
+
     def print_summary(self) -> None:
-        rank_zero_info("\n".join(f"DiLoCo: {line}" for line in self._metrics.summary()))
+        rank_zero_info(self._metrics.summary())
         self._metrics.warn_of_lasting_faults()

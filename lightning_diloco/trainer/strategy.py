@@ -30,9 +30,10 @@ from lightning_diloco.comm.groups import Groups, gather_or_raise
 from lightning_diloco.comm.tensors import process_groups_of
 from lightning_diloco.comm.topology import Topology
 from lightning_diloco.engine.loop import Loop
+from lightning_diloco.mistakes import is_mistake, require_known_options
 from lightning_diloco.patches import Patch, do_nothing, replaced
 from lightning_diloco.replica.agreement import require_same
-from lightning_diloco.replica.ddp import unknown_options
+from lightning_diloco.replica.ddp import ddp_option_names
 from lightning_diloco.replica.layout import Layout
 from lightning_diloco.replica.pipeline.microbatches import Batch
 from lightning_diloco.replica.pipeline.runner import LossFunction, Pipeline, run_unsplit
@@ -177,8 +178,7 @@ class StrategyMixin(OpenDDPStrategy):
             site=(exchange.replica, exchange.replicas) if exchange else None,
         )
         check_timeout(timeout)
-        if unknown := sorted(unknown_options(kwargs, DDPStrategy)):
-            raise TypeError(f"DiLoCoStrategy has no option {', '.join(unknown)}. Check the spelling.")
+        require_known_options("DiLoCoStrategy", kwargs, ddp_option_names(StrategyMixin, DDPStrategy))
         super().__init__(timeout=timeout, **kwargs)
         self.zero1 = zero1
         self.tensor_parallel_size = tensor_parallel_size
@@ -311,6 +311,10 @@ class StrategyMixin(OpenDDPStrategy):
             stack.callback(self._until_teardown.close)  # so that patches end in order, also after an error
             try:
                 yield
+            except Exception as error:
+                if self.spawns and is_mistake(error):  # the parent would show the whole traceback as text
+                    error.__traceback__ = None
+                raise
             finally:
                 self._source = None
                 if self._saver:
@@ -650,6 +654,7 @@ class StrategyMixin(OpenDDPStrategy):
             progress=partial(self._progress, checkpoint),
             slurm_job=slurm.job_id(),
             experiment=self._folders.experiment,
+            figures=self._fit.figures() if self._fit and self._is_in_entry_point and self._is_fitting else {},
         )
 
     def _progress(self, checkpoint: dict[str, Any]) -> dict[str, Any]:

@@ -52,7 +52,7 @@ class MeasuringTuner:
     def choose(self, settings: Settings, weights: GlobalWeights, step: int, step_seconds: float) -> Settings:
         model = self._measure(settings, weights, step, step_seconds)
         own = model.choose(settings, first_step=step)
-        self._log(
+        measured = (
             f"a step takes {1000 * model.step_seconds:,.0f} ms, and the link carries "
             f"{8e-6 * model.bytes_per_second:,.1f} "
             f"Mbit/s with a round trip of {1000 * model.round_trip_seconds:,.1f} ms. The rule's matrix products take "
@@ -66,7 +66,7 @@ class MeasuringTuner:
             chosen = on_first_rank(self._groups, lambda: site.propose(_tunable(own)))
             if chosen != _tunable(own):
                 return self._follow(settings, chosen)
-        self._announce(model, own)
+        self._announce(measured, model, own)
         return own
 
     def review(self, step_seconds: float) -> Settings | None:
@@ -83,20 +83,21 @@ class MeasuringTuner:
         self._basis = settings, model, revised
         if revised == chosen:
             return None
-        self._log(f"a step now takes {1000 * seconds:,.0f} ms, unlike the first ones, so the options are chosen again.")
-        self._announce(model, revised)
+        cause = f"a step now takes {1000 * seconds:,.0f} ms, unlike the first ones, so the options are chosen again."
+        self._announce(cause, model, revised)
         return revised
 
-    def _announce(self, model: CostModel, chosen: Settings) -> None:
+    def _announce(self, measured: str, model: CostModel, chosen: Settings) -> None:
         share = model.compute_share(chosen)
         when = " after the opening" if chosen.schedule.opening else ""
         options = as_arguments(_tunable(chosen))
-        self._log(f"tuning expects to compute {share:.0%} of the time{when}. To repeat: {options}.")
+        message = f"{measured} Tuning expects to compute {share:.0%} of the time{when}. To repeat: {options}."
         if share < GOOD_SHARE and not model.is_link_negligible(chosen.compression):
-            self._log(
-                "no choice that suits the run's length and the free memory hides this link. Lengthen the steps with "
+            message += (
+                " No choice that suits the run's length and the free memory hides this link. Lengthen the steps with "
                 "gradient accumulation, or set a higher `sync_every` and compare the validation loss."
             )
+        self._log(message)
 
     def _measure(self, settings: Settings, weights: GlobalWeights, step: int, step_seconds: float) -> CostModel:
         groups = self._groups

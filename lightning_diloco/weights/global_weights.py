@@ -109,6 +109,10 @@ class GlobalWeights:
         self.unconfirmed = {segment for segment in self.segments if unconfirmed.intersection(segment.names)}
         self.buffers = previous.buffers
 
+    def ddp_bytes(self, steps: int, replicas: int) -> float:
+        """Return what each replica would send in so many steps, if it averaged its gradients with the others'."""
+        return steps * self.trainable_bytes * 2 * (replicas - 1) / replicas
+
     def watch_frozen(self) -> None:
         """Watch the parameters that have no `G`, and assume that all replicas share their current values."""
         self.buffers.watch({item.name: item.parameter for item in self._untracked})

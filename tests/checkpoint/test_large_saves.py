@@ -46,7 +46,7 @@ def stored_bytes(bucket):
 
 
 def open_uploads(bucket):
-    return bucket.client.list_multipart_uploads(Bucket=bucket.name, Prefix="epoch=0-step=2.ckpt").get("Uploads", [])
+    return bucket.client.list_multipart_uploads(Bucket=bucket.name, Prefix="epoch=1-step=2.ckpt").get("Uploads", [])
 
 
 @pytest.mark.parametrize("strategy", [{}, {"ranks_per_replica": 2}], ids=["four replicas", "two of two ranks"])
@@ -54,7 +54,7 @@ def test_a_save_goes_up_once_and_a_node_reads_it_once(bucket, proxy, strategy):
     run(train_wide, 4, bucket.url, 2, strategy=strategy)
     size = stored_bytes(bucket)
     assert size < sum(passage.up for passage in proxy.passages) < 1.05 * size
-    assert bucket.read("last.ckpt") == bucket.read("epoch=0-step=2.ckpt")
+    assert bucket.read("last.ckpt") == bucket.read("epoch=1-step=2.ckpt")
     proxy.passages.clear()
     run(train_wide, 4, bucket.url, 2, strategy=strategy)
     assert 0.95 * size < sum(passage.down for passage in proxy.passages) < 1.2 * size

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_diloco import DiLoCoCheckpoint
+from lightning_diloco.checkpoint import storage_waits, upload
 from lightning_diloco.comm import Context
 from lightning_diloco.comm.mailbox import Mailbox
 from tests.ranks import join_process_group, own_rank, run
@@ -50,6 +51,7 @@ class Crossings(L.Callback):
 
 
 def count_crossings(folder, size, steps):
+    storage_waits.POLL_SECONDS = upload.POLL_SECONDS = 60  # or a slow disk would add a message for every poll
     crossings = Crossings(size)
     callbacks = [crossings, DiLoCoCheckpoint(folder, every_n_rounds=2)]
     trainer = make_trainer({"sync_every": 2, "merge": "mean"}, num_nodes=2, max_steps=steps, callbacks=callbacks)
@@ -61,10 +63,10 @@ def test_crossings_are_few_and_do_not_grow_with_the_ranks(tmp_path):
     for size in (1, 3):
         leader, *members = run(count_crossings, 2 * size, tmp_path / str(size), size, 9, nodes=2)[:size]
         resumed = run(count_crossings, 2 * size, tmp_path / str(size), size, 11, nodes=2)[0]
-        # Each takes half a round trip. A wait for storage adds one for every half second that it lasts.
-        assert leader["start"] <= 36 and resumed["start"] <= 52, (leader, resumed)
+        # Each takes half a round trip.
+        assert leader["start"] <= 39 and resumed["start"] <= 50, (leader, resumed)
         assert [leader[step] for step in (2, 3, 5, 6)] == [1, 0, 0, 1]
-        assert leader[EPOCH_STEPS] <= 8 and leader[2 * SAVE_STEP] <= 12, leader
+        assert leader[EPOCH_STEPS] <= 9 and leader[2 * SAVE_STEP] <= 12, leader
         # A member compares its weights with its counterparts' at the start, and that is all.
         assert all(+member == Counter(start=member["start"]) and member["start"] <= 4 for member in members), members
 

@@ -29,6 +29,18 @@ class Worked(OneWeight):
         return DataLoader(range(1200))
 
 
+class _OwnLoader(DataLoader):
+    def __iter__(self):
+        return super().__iter__()
+
+
+class FixedShards(Regressor):
+    """Its loader iterates in a way of its own, so the run can't deal its samples."""
+
+    def train_dataloader(self):
+        return _OwnLoader(super().train_dataloader().dataset, self.hparams.batch_size, shuffle=True)
+
+
 class Script(L.Callback):
     """Records a site's steps. Each takes at least `pace` seconds, and `actions[step](trainer)` precedes that step."""
 

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_diloco import DiLoCoCheckpoint, load_global_weights
 from tests.ranks import succeeded
-from tests.store.sites import await_file, results, send, start, wait_for_step
+from tests.store.sites import FixedShards, await_file, results, send, start, wait_for_step
 from tests.training import Regressor, assert_identical, dataset, reference
 
 
@@ -66,11 +66,14 @@ class ByEpoch(Regressor):
         return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
 
 
-# Dealt, the early site's 9 steps are one and a half epochs of the run. Reloaded, they are three epochs of its shard.
-@pytest.mark.parametrize(("reload", "rate"), [(0, 0.01 / 2), (1, 0.01 / 8)], ids=["dealt", "fixed shards"])
-def test_a_late_site_brings_its_epoch_scheduler_to_the_runs_step(tmp_path, reload, rate):
-    url, options = tmp_path / "run", {"model": ByEpoch, "max_steps": 15, "store": {"grace_seconds": 1}}
-    options["reload_dataloaders_every_n_epochs"] = reload
+class ShardsByEpoch(FixedShards, ByEpoch):
+    pass
+
+
+# Dealt, the early site's 9 steps are one and a half epochs of the run. Otherwise they are three epochs of its shard.
+@pytest.mark.parametrize(("model", "rate"), [(ByEpoch, 0.01 / 2), (ShardsByEpoch, 0.01 / 8)], ids=["dealt", "shards"])
+def test_a_late_site_brings_its_epoch_scheduler_to_the_runs_step(tmp_path, model, rate):
+    url, options = tmp_path / "run", {"model": model, "max_steps": 15, "store": {"grace_seconds": 1}}
     early = start(url, 0, actions={10: partial(await_file, tmp_path / "go")}, **options)
     wait_for_step(url, 9)
     late = start(url, 1, actions={10: partial(touch, tmp_path / "go")}, **options)

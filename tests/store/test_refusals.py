@@ -14,7 +14,19 @@ from lightning_diloco.store.options import StoreExchange
 from lightning_diloco.store.reading import describe_run
 from tests.ranks import Job, assert_all_fail, own_rank
 from tests.rigs.tools import wait_until
-from tests.store.sites import FAST, assert_matches, await_file, both, die, results, send, start, train, wait_for_step
+from tests.store.sites import (
+    FAST,
+    FixedShards,
+    assert_matches,
+    await_file,
+    both,
+    die,
+    results,
+    send,
+    start,
+    train,
+    wait_for_step,
+)
 from tests.training import Regressor, reference
 
 
@@ -60,7 +72,7 @@ def test_jobs_that_do_not_fit_leave_the_run_unharmed(tmp_path):
         ({"model": Wider, "ranks": 2}, "head.weight is (3, 11) torch.float32 in the run but (4, 11)"),
         ({"strategy": FAST | {"compression": "int8"}}, "compression is None in the run but int8 here"),
         ({"max_steps": 12}, "max_steps is 11 in the run but 12 here"),
-        ({"store": {"replicas": 3}, "reload_dataloaders_every_n_epochs": 1}, "replicas is 2 in the run but 3 here"),
+        ({"store": {"replicas": 3}, "model": FixedShards}, "replicas is 2 in the run but 3 here"),
         ({"strategy": FAST | {"ranks_per_replica": 1}, "ranks": 2}, "one replica"),
     ]:
         assert_all_fail(start(url, 1, **options).wait(), message)

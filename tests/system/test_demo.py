@@ -45,7 +45,8 @@ def test_the_demo_learns_and_reports_the_traffic_saved(tmp_path):
     first, second = map(float, re.findall(r"step +\d+: perplexity ([\d.]+)", output))
     assert second < first < 128  # what guessing scores
     # The two rounds have 8 and 4 syncs, and the ending one more.
-    assert "2 replicas" in output and f": {60 / 13:.0f}x less traffic" in output
+    sent, with_ddp = map(float, re.search(r"sent ([\d.]+) MB, where DDP would have sent ([\d.]+) MB", output).groups())
+    assert "2 replicas" in output and with_ddp / sent == pytest.approx(60 / 13, rel=0.02)
 
 
 @pytest.mark.parametrize("strategy", [(), ("--trainer.strategy=diloco",)], ids=["class_path", "name"])

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 from lightning_diloco.comm.groups import Groups, gather_or_raise
 from lightning_diloco.comm.tensors import fsdp_modules, is_dtensor, local, reshard, whole
 from lightning_diloco.comm.topology import check_count
+from lightning_diloco.mistakes import checking_options
 from lightning_diloco.replica.pipeline.microbatches import Batch, join_outputs
 from lightning_diloco.replica.pipeline.schedule import SCHEDULES, Activations, ActivationSpec, StageSchedule
 from lightning_diloco.replica.pipeline.split import stages_of
@@ -24,6 +25,7 @@ LossFunction = Callable[[Any, Any], Tensor]
 Boundaries = tuple[tuple[ActivationSpec, ...], ...]
 
 
+@checking_options
 @dataclass(frozen=True, kw_only=True)
 class Pipeline:
     """Runs each module that `configure_pipeline` returns as one stage, on its own ranks of a replica.

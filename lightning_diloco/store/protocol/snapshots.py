@@ -7,7 +7,7 @@ from functools import partial
 
 from lightning_diloco.storage.lease import MISSED_BEATS
 from lightning_diloco.storage.records import DamagedError
-from lightning_diloco.store.bucket import records
+from lightning_diloco.store.bucket import chronicle, records
 from lightning_diloco.store.bucket.records import Heartbeat, RunPosition, RunRecord, Snapshot
 from lightning_diloco.store.protocol.history import ReplayableState, base_of
 from lightning_diloco.store.protocol.lease import heartbeats
@@ -102,6 +102,7 @@ class SnapshotWriter:
         candidates = (snapshot for snapshot in files.snapshots(run) if old_floor < snapshot.index <= highest)
         floor = next((snapshot.index for snapshot in candidates if self._is_sound(snapshot)), old_floor)
         if floor > old_floor:
+            chronicle.archive(files, range(max(old_floor, run.origin.index), floor))
             files.write(records.floor_name(floor), b"")
         for folder in ("snapshots", "syncs"):
             for match in files.names(folder, r"(\d+)[\d-]*(\.json|\.floor)?"):

@@ -47,7 +47,7 @@ class SliceTransfers:
         self._grace = grace
         # By replica: the index of the last sync whose slices the replica failed to merge within the grace time.
         self.overdue: dict[int, int] = {}
-        self._given_up_at: dict[int, float] = {}
+        self.given_up_at: dict[int, float] = {}
         self._at_once = REQUESTS_AT_ONCE
 
     def limit_memory(self, share_bytes: int, slice_bytes: int) -> None:
@@ -61,10 +61,10 @@ class SliceTransfers:
     def give_up_on(self, replicas: Collection[int]) -> None:
         """Log that the site goes on without these replicas. It logs once, even if several syncs waited for them."""
         now = self._clock.now()
-        before = self._given_up_at
+        before = self.given_up_at
         if newly_late := sorted(r for r in replicas if r not in before or now - before[r] > 2 * self._grace):
             log.warning(f"DiLoCo: going on without replicas {newly_late}, which are {self._grace} s late.")
-        self._given_up_at = before | dict.fromkeys(replicas, now)
+        self.given_up_at = before | dict.fromkeys(replicas, now)
 
     def upload(self, folder: str, spool: Spool) -> None:
         def write(number: int) -> None:

@@ -9,7 +9,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.loops.fetchers import _DataFetcher, _PrefetchDataFetcher
 from typing_extensions import override
 
-from lightning_diloco.patches import Patch, overriding, replaced
+from lightning_diloco.patches import Patch, overriding
 from lightning_diloco.trainer.compat.fetcher import LazyFetcher
 from lightning_diloco.trainer.compat.trainer_state import can_stop_early, train_loaders, validates_by_clock
 from lightning_diloco.trainer.fit import Fit
@@ -127,8 +127,9 @@ class EpochLoop(_TrainingEpochLoop):
     @override
     def on_advance_end(self, data_fetcher: _DataFetcher) -> None:
         """Call the `Fit` after the last `on_train_batch_end` hook, before Lightning decides to validate or stop."""
-        with replaced(self, "_must_validate", self.fit.after_batch()):
-            super().on_advance_end(data_fetcher)
+        self._must_validate = self.fit.after_batch()
+        super().on_advance_end(data_fetcher)
+        self._must_validate = False
 
     @override
     def _should_check_val_fx(self, data_fetcher: _DataFetcher) -> bool:

@@ -1,0 +1,34 @@
+"""Turns the syncs of a run in a store into the metrics that a logger would have."""
+
+import statistics
+from collections import defaultdict
+
+from lightning_diloco.command.report.run_log import Metrics, Series
+from lightning_diloco.store.reading import read_syncs
+
+
+def read_bucket(url: str) -> Metrics:
+    points: dict[str, dict[float, float]] = defaultdict(dict)
+    latest: dict[str, float] = {}
+    step_before = 0
+    for sync in read_syncs(url):
+        if sync.loss is not None:
+            points["diloco/train_loss"][sync.step] = sync.loss
+        by_name = defaultdict(list)
+        for site in sync.sites:
+            points[f"diloco/share_{site.replica}"][sync.step] = site.share
+            if site.pace:
+                points[f"diloco/step_seconds_{site.replica}"][sync.step] = site.pace
+            for name, value in site.figures.items():
+                by_name[name].append(value)
+        # A site brings the figures of the round that ended with an earlier sync, and repeats them until the next ends.
+        if (number := max(by_name.get("round", [0]))) > latest.get("round", 0):
+            latest["round"] = number
+            for name in by_name.keys() - {"validation_loss"}:
+                points[f"diloco/{name}"][step_before] = statistics.median(by_name[name])
+        if scores := by_name.get("validation_loss"):
+            if (score := statistics.median(scores)) != latest.get("score"):
+                points["validation loss"][step_before] = score
+            latest["score"] = score
+        step_before = sync.step
+    return {name: Series.of(list(by_step), list(by_step.values())) for name, by_step in points.items()}
