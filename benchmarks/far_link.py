@@ -37,7 +37,11 @@ def measure(link: Link, subjects_options: dict[str, dict[str, Any]], with_torchf
             inner = torch.optim.SGD(theirs.parameters())
             stack.enter_context(torchft_diloco([theirs], inner, address, sync_every=1))
             subjects["torchft"] = Subject(theirs, inner.step)
-        return {"model_bytes": bytes_of(model), **take_turns(subjects, rounds, link.sent_bytes)}
+        results = take_turns(subjects, rounds, link.sent_bytes)
+    # Between its turns a subject's connections are silent for many seconds, as in a real round. Here they never rest.
+    for name in filter(TARGETS.__contains__, subjects):
+        results[f"{name}, back to back"] = take_turns({name: subjects[name]}, rounds, link.sent_bytes)[name]
+    return {"model_bytes": bytes_of(model), **results}
 
 
 def main() -> None:
@@ -60,7 +64,8 @@ def main() -> None:
         results = ranks.run(measure, 2, *arguments, nodes=2, timeout=1800)[0]
         several = {f"{name}, {RANKS} ranks a replica": its for name, its in defaults.items()}
         results |= ranks.run(measure, 2 * RANKS, link, several, False, options.rounds, nodes=2, timeout=1800)[0]
-    for name, its in (subjects | several).items():
+    without_rest = {f"{name}, back to back": its for name, its in defaults.items()}
+    for name, its in (subjects | without_rest | several).items():
         payload = CODECS[its.get("compression")]().size(results["model_bytes"] // 4, torch.float32)
         limit = results[name]["limit_seconds"] = 8 * payload / (1e6 * options.mbit) + options.round_trip_ms / 1000
         seconds = results[name]["seconds"]

@@ -1,8 +1,9 @@
-"""Step time against plain Lightning, sync time and peak device memory, for a transformer of 101M parameters."""
+"""The time of steps, syncs and saves, and the peak device memory, for a transformer of 101M parameters."""
 
 import argparse
 import resource
 import statistics
+import tempfile
 import time
 from itertools import pairwise
 from multiprocessing.synchronize import Barrier
@@ -15,13 +16,15 @@ from torch.utils.data import DataLoader, TensorDataset
 from benchmarks import report
 from examples.text import VOCABULARY
 from examples.transformer import Transformer
-from lightning_diloco import DiLoCoStrategy
+from lightning_diloco import DiLoCoCheckpoint, DiLoCoStrategy
 from lightning_diloco.algorithm.rule import RULES
 from tests import ranks
 from tests.rigs.device import DEVICE, ON_CUDA, devices_of, require_device
 
 # They have more syncs than the later ones, and warm the device up.
 OPENING_ROUNDS = len(RULES["spectral"].opening)
+# Such a step is bound by Python.
+MANY_SMALL_TENSORS = {"width": 32, "depth": 16, "batch_size": 1, "context": 8}
 SYNCS: dict[str, dict[str, Any]] = {
     "uncompressed": {},
     "the plain mean": {"merge": "mean"},
@@ -35,7 +38,7 @@ class Stopwatch(L.Callback):
     """Waits for the device only at a round's first and last step, so that the steps between queue up as usual."""
 
     def __init__(self, sync_every: int) -> None:
-        self.sync_every, self.marks, self.sync_seconds = sync_every, [], []
+        self.sync_every, self.marks, self.sync_seconds, self.save_seconds = sync_every, [], [], []
 
     def on_train_batch_start(self, trainer: L.Trainer, *_: Any) -> None:
         if trainer.global_step % self.sync_every in (0, self.sync_every - 1):
@@ -46,6 +49,7 @@ class Stopwatch(L.Callback):
         metrics = trainer.callback_metrics
         if metrics.get("diloco/round", 0) > len(self.sync_seconds):
             self.sync_seconds.append(metrics["diloco/sync_seconds"].item())
+            self.save_seconds.append(metrics["diloco/save_seconds"].item())
 
     @property
     def step_seconds(self) -> list[float]:
@@ -67,6 +71,13 @@ class Abreast(L.Callback):
         self.barrier.wait()
 
 
+class AwaitUpload(L.Callback):
+    """A save would wait for the upload before it. That wait is the disk's, so it is made here and not counted."""
+
+    def on_train_batch_start(self, trainer: L.Trainer, *_: Any) -> None:
+        trainer.strategy.saver.wait()
+
+
 def drain() -> None:
     if ON_CUDA:
         torch.cuda.synchronize()
@@ -77,13 +88,16 @@ def peak_bytes() -> int:
     return torch.cuda.max_memory_allocated() if ON_CUDA else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def measure(options: argparse.Namespace, strategy: dict[str, Any] | None, barrier: Barrier) -> dict[str, Any]:
+def measure(
+    options: argparse.Namespace, strategy: dict[str, Any] | None, barrier: Barrier, folder: str | None
+) -> dict[str, Any]:
     """`strategy` is None for plain Lightning. A last step applies an overlapped sync."""
     torch.manual_seed(0)
     replicas, steps = barrier.parties, (OPENING_ROUNDS + options.rounds) * options.sync_every
     model = Transformer(options.width, options.depth, heads=16, context=options.context, lr=3e-4)
     tokens = torch.randint(VOCABULARY, (replicas * (steps + 1) * options.batch_size, options.context + 1))
     stopwatch, placed = Stopwatch(options.sync_every), {"parallel_devices": devices_of(range(replicas))}
+    savers = [AwaitUpload(), DiLoCoCheckpoint(folder, every_n_rounds=1)] if folder else []
     trainer = L.Trainer(
         strategy="auto"
         if strategy is None
@@ -92,10 +106,10 @@ def measure(options: argparse.Namespace, strategy: dict[str, Any] | None, barrie
         devices=1 if strategy is None else "auto",
         precision="bf16-mixed",
         max_steps=steps + 1,
-        callbacks=[stopwatch, *[Abreast(barrier)] * (replicas > 1)],
+        callbacks=[stopwatch, *[Abreast(barrier)] * (replicas > 1), *savers],
         limit_val_batches=0,
         logger=False,
-        enable_checkpointing=False,
+        enable_checkpointing=bool(savers),
         enable_progress_bar=False,
         enable_model_summary=False,
     )
@@ -106,14 +120,16 @@ def measure(options: argparse.Namespace, strategy: dict[str, Any] | None, barrie
         "parameters": sum(parameter.numel() for parameter in model.parameters()),
         "step_seconds": stopwatch.step_seconds[counted],
         "sync_seconds": stopwatch.sync_seconds[counted],
+        "save_seconds": stopwatch.save_seconds[counted],
         "peak_bytes": peak_bytes(),
     }
 
 
-def run(options: argparse.Namespace, replicas: int, strategy: dict[str, Any] | None) -> dict[str, Any]:
-    return ranks.run(measure, replicas, options, strategy, ranks.PROCESSES.Barrier(replicas, timeout=300), timeout=900)[
-        0
-    ]
+def run(
+    options: argparse.Namespace, replicas: int, strategy: dict[str, Any] | None, folder: str | None = None
+) -> dict[str, Any]:
+    barrier = ranks.PROCESSES.Barrier(replicas, timeout=300)
+    return ranks.run(measure, replicas, options, strategy, barrier, folder, timeout=900)[0]
 
 
 def main() -> None:
@@ -137,13 +153,20 @@ def main() -> None:
     report.show("plain Lightning: peak MB", plain["peak_bytes"] / 1e6)
     report.show("DiLoCo: milliseconds a step", 1000 * our_step)
     report.show("DiLoCo's step / plain Lightning's", our_step / plain_step)
+    small = argparse.Namespace(**vars(options) | MANY_SMALL_TENSORS)
+    small_runs = {"small, plain": run(small, 1, None), "small, one replica": run(small, 1, {})}
+    plain_step, our_step = (statistics.median(each["step_seconds"]) for each in small_runs.values())
+    report.show("the same with 200 small tensors", our_step / plain_step)
+    with tempfile.TemporaryDirectory() as folder:
+        saving = run(options, 1, {}, folder)
+    report.show("milliseconds that a background save stalls", 1000 * statistics.median(saving["save_seconds"]))
     syncs = {}
     for name, strategy in SYNCS.items():
         syncs[name] = result = run(options, 2, strategy)
         report.show(f"{name}: milliseconds of sync a round", 1000 * statistics.median(result["sync_seconds"]))
         report.show(f"{name}: peak MB", result["peak_bytes"] / 1e6)
     if ON_CUDA:
-        results = {"plain": plain, "one replica": alone, **syncs}
+        results = {"plain": plain, "one replica": alone, "saving": saving, **small_runs, **syncs}
         report.save("gpu", {"gpus": torch.cuda.device_count(), "options": vars(options), **results})
 
 

@@ -76,7 +76,7 @@ def take_turns(steps: int, turns: int) -> dict[str, dict[str, float]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=60)
-    parser.add_argument("--turns", type=int, default=9)
+    parser.add_argument("--turns", type=int, default=25)
     options = parser.parse_args()
     rows = []
     for size in (1, 2):

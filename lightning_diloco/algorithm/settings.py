@@ -190,4 +190,5 @@ def rule_of(summary: Mapping[str, Any], optimizer: TorchOuterOptimizer | None = 
 
 
 def as_arguments(options: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name}={value!r}" for name, value in options.items()).replace("'", '"')
+    texts = {name: f'"{value}"' if isinstance(value, str) else value for name, value in options.items()}
+    return ", ".join(f"{name}={text}" for name, text in texts.items())

@@ -36,6 +36,8 @@ from lightning_diloco.weights.merging import flattened
 from lightning_diloco.weights.segment import Ownership, Segment
 
 T = TypeVar("T")
+# A link counts as far if even the last replica to arrive waits this long for the headers.
+_FAR_SECONDS = 0.01
 
 
 class CollectiveTransport:
@@ -56,6 +58,8 @@ class CollectiveTransport:
             model, parameters, groups, settings, Ownership(self.replica, self.replicas), overlaps
         )
         self._has_synced = False
+        # As the last sync found it. All ranks have the same times from that sync, so both ends of a connection agree.
+        self._is_far = True
         self._background = Background(self.weights.device) if overlaps else None
         self._connections = groups.connections(settings.outer_connections)
         self._workspace = Workspace()
@@ -106,7 +110,8 @@ class CollectiveTransport:
         groups = self._groups
         codec = self.weights.codec
         started = time.perf_counter()
-        window = TransferWindow(self._connections, self._workspace, codec, self.weights.rule, planned, segments)
+        rule = self.weights.rule
+        window = TransferWindow(self._connections, self._workspace, codec, rule, planned, segments, self._is_far)
         totals = SyncTotals(groups, window)
         changed = ChangedBuffers(self.weights.buffers, contribution.changes, groups)
         transfers = [*self._bucket_transfers(window, segments), totals.transfer()]
@@ -132,6 +137,7 @@ class CollectiveTransport:
         # The last replica to arrive waited for nobody, so the duration of its meeting counts as transfer time.
         meeting_seconds = [min(rank.meeting_seconds for rank in ranks) for ranks in replica_totals]
         wait = meeting_seconds[self.replica] - min(meeting_seconds)
+        self._is_far = min(meeting_seconds) > _FAR_SECONDS
         step_seconds = {
             replica: max(header.step_seconds for header in replica_headers)
             for replica, replica_headers in enumerate(by_replica)

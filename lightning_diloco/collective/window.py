@@ -41,6 +41,7 @@ class TransferWindow:
         rule: Rule,
         planned: PlannedSync,
         segments: Sequence[Segment],
+        is_far: bool,
     ) -> None:
         self._connections = connections
         self.workspace = workspace
@@ -55,7 +56,10 @@ class TransferWindow:
         # NCCL is meant for fast links, and its buffers take up GPU memory, so it gets a window of one bucket.
         is_slow_link = bool(self.peers) and self.wire_device.type == "cpu"
         self.size_in_buckets = max(1, min(_MOST_BUCKETS_PER_PHASE, WINDOW_BYTES // bucket_bytes)) if is_slow_link else 1
-        self._at_once = max(1, min(self.size_in_buckets, sum(len(segment.moving_buckets()) for segment in segments)))
+        # On a far link each bucket is spread over all connections, so that the buckets arrive in turn and not together.
+        # The first can then be answered while the others travel. On a near link that gains less than the posting costs.
+        moving = sum(len(segment.moving_buckets()) for segment in segments)
+        self._at_once = 1 if is_far else max(1, min(self.size_in_buckets, moving))
         # Prepare fewer buckets if they are compressed.
         # Encoding a whole window of them would take longer than the meeting, and leave the link idle.
         compression_ratio = 4 * codec.multiple / codec.size(codec.multiple, torch.float32)

@@ -39,11 +39,20 @@ class Report:
         samples = batch_size(batch)
         per_step = topology.data_size * self._trainer.accumulate_grad_batches
         step = counted(samples * per_step, "sample") if samples else f"{per_step} of its loader's batches"
-        rank_zero_info(
-            f"DiLoCo: {loop.describe_replicas()}{layout}, {loop.settings.describe()}. A replica's step has {step}."
-        )
+        start = f"{loop.describe_replicas()}{layout}, {loop.settings.describe()}. A replica's step has {step}."
+        rank_zero_info(f"DiLoCo: {start}{self._differences_from_ddp()}")
         # Start timing only now, so that the wait for the slowest loader's first batch isn't counted against the link.
         self._metrics.start_clocks()
+
+    def _differences_from_ddp(self) -> str:
+        """Return a sentence on the differences that concern this run, if any do."""
+        modules = self._trainer.lightning_module.modules()
+        applies = {
+            "each replica clips its own gradients": self._trainer.gradient_clip_val,
+            "BatchNorm's statistics are averaged": any(getattr(m, "track_running_stats", False) for m in modules),
+        }
+        found = " and ".join(difference for difference, holds in applies.items() if holds)
+        return f" Unlike under DDP, {found}." if found and self._loop.transport.replicas > 1 else ""
 
     def add(self, syncs: list[SyncReport]) -> None:
         for metrics in self._metrics.add(syncs):

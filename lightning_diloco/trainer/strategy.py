@@ -12,7 +12,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import LearningRateFinder
 from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import override
@@ -124,6 +124,7 @@ class StrategyMixin(OpenDDPStrategy):
     _store: StoreExchange | None = None
     _is_in_entry_point = False
     _has_gathered_in_replica = False
+    _has_reduced_in_replica = False
 
     def __init__(
         self,
@@ -572,6 +573,9 @@ class StrategyMixin(OpenDDPStrategy):
         op: Any = str(reduce_op or "sum").rpartition(".")[2].lower()
         is_mean = op in ("mean", "avg")
         ranks = self.groups.data if self._is_in_replica else self.groups.all_data
+        if self._is_in_replica and self.groups.peers.size > 1 and not self._has_reduced_in_replica:
+            self._has_reduced_in_replica = True
+            rank_zero_info("DiLoCo: `sync_dist` in a training step covers one replica. `diloco/train_loss` covers all.")
         with self.groups.opened():
             if not is_mean and op not in ("sum", "max", "min"):
                 for context in self._data_levels():

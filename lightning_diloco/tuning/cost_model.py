@@ -28,7 +28,8 @@ _SPARE_STEPS = 0.75
 _PASSES, _PASSES_TO_COMPRESS = 11, 20
 # The bytes that a core sends and receives in a second. That time is lost to a model that trains on the CPU.
 _CORE_BYTES_PER_SECOND = 5e8
-# One round trip for the header, one for the way to the owners and back, and half for Gloo's handshake.
+# Half a round trip for the header, one for the way to the owners and back, and half for Gloo's handshake.
+# Another half allows for TCP, which starts slowly after a round's silence.
 _ROUND_TRIPS = 2.5
 # A sync through a store makes 15 requests one after another, and two more for every eight slices.
 _REQUESTS, _REQUESTS_PER_SLICE = 15, 2 / 8

@@ -85,3 +85,25 @@ def test_sites_warn_of_each_others_settings_and_keep_their_hyperparameters(tmp_p
     model = Shaped.load_from_checkpoint(tmp_path / "out.ckpt")
     assert (model.hparams.seed, model.hparams.widths) == (0, (3, 4))
     assert_identical(first.value["weights"], dict(model.state_dict()))
+
+
+def test_the_validation_loss_and_the_time_left_of_a_store_and_of_its_sites_checkpoints(tmp_path, capsys):
+    def inspect(name, *flags):
+        assert main(["inspect", str(tmp_path / name), *flags]) == 0
+        return capsys.readouterr().out
+
+    options = {"max_steps": 1009, "pace": 0.05, "limit_val_batches": 1, "val_check_interval": 3}
+    options |= {"callbacks": [DiLoCoCheckpoint(tmp_path / "saves", every_n_rounds=3)]}
+    options |= {"actions": {10: partial(await_file, tmp_path / "never")}}
+    jobs = [start(tmp_path / "store", replica, **options) for replica in (0, 1)]
+    wait_until(lambda: len(list(tmp_path.glob("saves/replica-*/last.ckpt"))) == 2, "the saves")
+    run, saves = (json.loads(inspect(name, "--json")) for name in ("store", "saves"))
+    assert [save["step"] for save in saves["checkpoints"]] == [9, 9]
+    for facts in (run, *saves["checkpoints"]):
+        # 1000 steps of at least 50 ms each.
+        assert facts["seconds_left"] >= 50 and 0 < facts["validation_loss"] < 10
+    for text in (inspect("store"), inspect("saves")):
+        assert "time left" in text and "validation" in text
+    for job in jobs:
+        job.signal(signal.SIGKILL)
+        job.wait()

@@ -109,3 +109,24 @@ def test_what_is_no_number_is_refused(capsys, wrong):
 def test_settings_out_of_range_are_refused(capsys, wrong, cause):
     assert main(["plan", *JOB, wrong]) == 2
     assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("sites", [2, 4, 8, 16])
+def test_a_days_traffic_and_requests_follow_those_that_were_counted(capsys, sites):
+    rows = json.loads((ROOT / "benchmarks/results/scale_of_sites.json").read_text())["rows"]
+    (counted,) = (row for row in rows if row["name"] == str(sites))
+    size = counted["trained_bytes"]
+    job = [f"--parameters={size // 4}", "--step-seconds=0.5", "--bandwidth-mbit=1000", f"--replicas={sites}", "--store"]
+    day = plan(capsys, *job, "--price-per-gb=0.09", "--price-per-1000-requests=0.005")["default"]
+    rounds = 86_400 * day["compute_share"] / 15
+    for way in ("up", "down"):
+        # The counts leave out the snapshot of two models in every tenth round.
+        assert day[f"bytes_{way}_per_day"] / rounds == pytest.approx(
+            sites * counted[f"bytes_{way}"] + size / 5, rel=0.02
+        )
+    assert day["requests_per_day"] / rounds / sites == pytest.approx(counted["requests"], rel=0.15)
+    assert day["cost_per_day"] == pytest.approx(9e-11 * day["bytes_down_per_day"] + 5e-6 * day["requests_per_day"])
+
+
+def test_a_price_needs_a_store(capsys):
+    assert main(["plan", *JOB, "--price-per-gb=0.09"]) == 2 and "--store" in capsys.readouterr().err

@@ -16,4 +16,4 @@ def test_a_script_trains_and_gets_its_summary_without_finish(method):
         command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True, timeout=240
     )
     assert result.returncode == 0 and "weight 0.468" in result.stdout, result.stderr
-    assert result.stderr.count("DiLoCo: 1 rounds, 3 steps") == 1
+    assert result.stderr.count("DiLoCo: 1 round, 3 steps") == 1

@@ -162,5 +162,6 @@ def test_a_stopped_bucket_of_format_3(tmp_path):
 def test_a_bucket_of_format_3_whose_sites_were_killed_in_the_second_of_three_dealt_epochs(tmp_path):
     url = shutil.copytree(HERE / "bucket-v3-dealt", tmp_path / "run")
     options = {"schedule": halving_by_epoch, "max_epochs": 3, "store": {"grace_seconds": 2, "min_replicas": 2}}
+    options["pace"] = 0.05  # so that a busy machine does not make one site the faster, which would be dealt more
     first, _ = ranks_of(*(start_dealt(url, replica, **options) for replica in (0, 1)))
     assert len(first["rates"]) == 48 and first["weights"].unique().tolist() == [(1 + 0.5 + 0.25) / 2]

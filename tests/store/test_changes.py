@@ -15,6 +15,7 @@ from lightning_diloco import DiLoCoCheckpoint
 from lightning_diloco.storage.folder import Folder
 from lightning_diloco.store.reading import describe_run, read_global_weights
 from tests.ranks import assert_all_fail, run, succeeded
+from tests.rigs.tools import wait_until
 from tests.store.sites import FAST, Worked, assert_matches, await_file, both, results, send, start, wait_for_step
 from tests.training import WORKED, Regressor, assert_identical, reference
 
@@ -42,10 +43,10 @@ def test_max_time_is_one_site_leaving_and_the_end_is_named(tmp_path):
     (left,), (stayed,) = succeeded(leaver.wait()), succeeded(stayer.wait())
     assert left.value["end"] == 6 and "this site leaves at step 6" in left.output
     assert stayed.value["steps"] == list(range(1, 13)) and "going on without" not in stayed.output
-    assert "replica 1 ended the run at step 12: it reached `max_steps` (12)" in stayed.output
+    assert "Replica 1 ended the run at step 12: it reached `max_steps` (12)" in stayed.output
 
     (late,) = succeeded(start(tmp_path, 0, **options).wait())
-    assert not late.value["steps"] and "replica 1 ended the run at step 12" in late.output
+    assert not late.value["steps"] and "Replica 1 ended the run at step 12" in late.output
     assert any("NOTHING WILL BE TRAINED" in text for text in late.warnings)
 
 
@@ -224,3 +225,15 @@ def test_a_site_whose_download_outlasts_the_grace_time_is_told_what_to_change(tm
     fast = start(tmp_path, 1, **options)
     assert "Set `grace_seconds` to at least" in succeeded(slow.wait())[0].output
     succeeded(fast.wait())
+
+
+def test_a_site_logs_who_comes_and_who_leaves(tmp_path):
+    url, options = tmp_path / "run", WORKED_CASE | {"max_steps": 20, "store": {"replicas": None}}
+    host = start(url, 0, actions={5: partial(await_file, tmp_path / "go")}, **options)
+    wait_for_step(url, 4)
+    guest = start(url, 1, max_time=timedelta(hours=1), actions={10: run_out_of_time}, **options)
+    wait_until(lambda: list(url.glob("syncs/*/1-1.idle")), "the guest's request for samples")
+    (tmp_path / "go").touch()
+    lines = [line for line in succeeded(host.wait())[0].output.splitlines() if line.startswith("DiLoCo")]
+    succeeded(guest.wait())
+    assert len(lines) == 4 and "replica 1 has joined" in lines[1] and "replica 1 has left" in lines[2], lines

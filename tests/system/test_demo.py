@@ -80,4 +80,4 @@ def test_print_config_round_trips_with_an_outer_optimizer(tmp_path):
     brief = ("--trainer.max_steps=14", "--trainer.limit_val_batches=0")
     outcomes = ranks.launch(_main, 2, "examples.cli", "fit", "--config", tmp_path / "printed.yaml", *brief)
     output = ranks.succeeded(outcomes)[0].output
-    assert re.search(r"outer_optimizer=Adam \{'lr': 0.05, 'betas': .0.8, 0.9.", output) and "2 rounds" in output
+    assert re.search(r"outer_optimizer=.Adam \{'lr': 0.05, 'betas': .0.8, 0.9.", output) and "2 rounds" in output

@@ -156,9 +156,10 @@ def test_the_rounds_metrics_the_layout_and_the_summary(tmp_path):
     assert logged.pop("step_seconds_1") > 0.4 > logged.pop("step_seconds_0")
     wait, transfer = logged.pop("wait_seconds"), logged.pop("transfer_seconds")
     assert logged.pop("bandwidth_mbit") == pytest.approx(32e-6 / transfer) and 0 < transfer < wait
-    assert logged.pop("sync_seconds") > wait + transfer and 0 <= logged.pop("compute_share") < 1
+    whole, blocked = logged.pop("round_seconds"), logged.pop("sync_seconds")
+    assert whole > blocked > wait + transfer and logged.pop("compute_share") == pytest.approx(1 - blocked / whole)
     # Pseudo-gradients of 0.2 and 0.6, losses of 1, 0.9, 3 and 2.1, and one float from each replica.
     expected = {"round": 1, "pseudo_gradient_norm": 0.4, "drift": 0.2, "train_loss": 1.75, "bytes_sent": 4, "step": 2}
-    assert logged == pytest.approx(expected | {"left_out": 0}, rel=1e-5)
-    assert output.count("2 replicas of 1 ranks") == 1 and "batch per replica 2 samples" in output
+    assert logged == pytest.approx(expected | {"left_out": 0, "save_seconds": 0}, rel=1e-5)
+    assert output.count("2 replicas of 1 rank,") == 1 and "step has 2 samples" in output
     assert "Replica 1 is the slowest" in output and "int4" not in output

@@ -23,7 +23,7 @@ def read_csv(data: bytes, url: str) -> Metrics:
     delimiter = max(_DELIMITERS, key=header.count)
     rows = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
-        names = [name.strip() for name in next(rows)]
+        names = [name.strip().lower() for name in next(rows)]
         step_column = _step_column(names)
         steps, values = defaultdict(list), defaultdict(list)
         for row in rows:
@@ -55,7 +55,7 @@ def _decode(data: bytes, url: str) -> str:
 
 
 def _step_column(names: list[str]) -> int:
-    found = [column for column, name in enumerate(names) if name.lower() == "step"]
+    found = [column for column, name in enumerate(names) if name == "step"]
     if len(found) != 1:
         raise ValueError(f'it must name one column "step", and names {len(found)}')
     return found[0]

@@ -10,6 +10,8 @@ from lightning_diloco.store.bucket.files import RunFiles
 from lightning_diloco.store.bucket.records import BucketRecord
 
 _FOLDER = "chronicle"
+# In syncs. Pages grow to this size, so that a long run has few files.
+_FULL_PAGE = 256
 
 
 @dataclass
@@ -36,8 +38,22 @@ class ChroniclePage(BucketRecord):
 
 
 def archive(files: RunFiles, indices: range) -> None:
-    """Write the page for these syncs. Of two sites that do so at once, the first has seen every manifest."""
-    files.create(f"{_FOLDER}/{indices.start:09d}-{indices.stop:09d}.json", ChroniclePage(_read(files, indices)).dump())
+    """Write a page with these syncs, in place of the pages that are not full yet.
+
+    Of two sites that do so at once, the first has seen every manifest. Each removes only pages that it has taken over.
+    """
+    entries = {entry.index: entry for entry in _read(files, indices)}
+    taken_over = {}
+    for match in files.names(_FOLDER, r"(\d+)-(\d+)\.json"):
+        start, stop, name = int(match[1]), int(match[2]), f"{_FOLDER}/{match[0]}"
+        with suppress(DamagedError):
+            if stop - start < _FULL_PAGE and stop < indices.stop and (page := files.record(ChroniclePage, name)):
+                entries |= {entry.index: entry for entry in page.syncs}
+                taken_over[name] = start
+    name = f"{_FOLDER}/{min([indices.start, *taken_over.values()]):09d}-{indices.stop:09d}.json"
+    if files.create(name, ChroniclePage(list(entries.values())).dump()):
+        for old_name in taken_over:
+            files.remove(old_name)
 
 
 def all_syncs(files: RunFiles) -> list[SyncEntry]:
