@@ -299,6 +299,12 @@ class StrategyMixin(OpenDDPStrategy):
     # Setting up
 
     @override
+    def before_launch(self) -> None:
+        """Refuse a layout that doesn't fit the devices now, or each rank would report it as it starts."""
+        if not self.cluster_environment or not self.cluster_environment.creates_processes_externally:
+            self.layout.topology(self.num_nodes, self.num_processes)
+
+    @override
     @contextmanager
     def around_entry_point(self, trainer: Trainer) -> Iterator[None]:
         with ExitStack() as stack:

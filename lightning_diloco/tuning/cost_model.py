@@ -20,6 +20,9 @@ _SAFE_SHARE = 0.97
 _SAFE_SHARE_ON_CPU = 0.985
 # A choice assumes only this part of the link's rate. Otherwise a transfer that just fits its overlap is often late.
 _SAFE_RATE = 0.85
+# It also assumes that round trips take this many times as long. TCP holds a connection back for two or three of them
+# after a silence, or under BBR every 10 s, and an overlap must cover that too.
+_SAFE_LATENCY = 2.0
 # A choice leaves this much of the overlap unused.
 # Replicas reach a sync at different times, and a transfer shares the CPU with training.
 _SPARE_STEPS = 0.75
@@ -28,8 +31,7 @@ _SPARE_STEPS = 0.75
 _PASSES, _PASSES_TO_COMPRESS = 11, 20
 # The bytes that a core sends and receives in a second. That time is lost to a model that trains on the CPU.
 _CORE_BYTES_PER_SECOND = 5e8
-# Half a round trip for the header, one for the way to the owners and back, and half for Gloo's handshake.
-# Another half allows for TCP, which starts slowly after a round's silence.
+# Half a round trip for the header, one for the way to the owners and back, and half for Gloo's handshake each way.
 _ROUND_TRIPS = 2.5
 # A sync through a store makes 15 requests one after another, and two more for every eight slices.
 _REQUESTS, _REQUESTS_PER_SLICE = 15, 2 / 8
@@ -159,7 +161,8 @@ class CostModel:
         plain = settings.tuned({})
         if self.is_link_negligible(plain.compression):
             return plain
-        cautious = replace(self, bytes_per_second=_SAFE_RATE * self.bytes_per_second)
+        round_trip = self.round_trip_seconds * (1 if self.through_store else _SAFE_LATENCY)
+        cautious = replace(self, bytes_per_second=_SAFE_RATE * self.bytes_per_second, round_trip_seconds=round_trip)
         allowed = []
         for candidate in _candidates(settings, self.longest_round):
             has_room = self.fits_in_memory(candidate) or self.memory_bytes(candidate) <= self.memory_bytes(plain)

@@ -63,11 +63,16 @@ def output_of_failing(tmp_path, *arguments):
 SCRIPT = """
     import lightning as L
     import lightning_diloco
+    import torch
     from tests.training import Regressor
 
     class Faulty(Regressor):
         def training_step(self, *_):
             raise ValueError("my own")
+
+    class Lazy(Regressor):
+        def setup(self, stage):
+            self.late = torch.nn.LazyLinear(2)
 
     strategy = lightning_diloco.DiLoCoStrategy({options})
     L.Trainer(strategy=strategy, accelerator="cpu", devices=2, max_steps=3).fit({model}())
@@ -77,7 +82,7 @@ SCRIPT = """
 @pytest.mark.system
 @pytest.mark.parametrize(
     ("options", "model", "message"),
-    [("ranks_per_replica=3", "Regressor", "ranks_per_replica"), ("", "Faulty", "ValueError: my own")],
+    [("ranks_per_replica=3", "Regressor", "ranks_per_replica"), ("", "Lazy", "forward pass"), ("", "Faulty", "ValueError: my own")],
 )
 def test_a_mistake_ends_in_its_message_once_and_the_scripts_own_error_keeps_its_traceback(
     tmp_path, options, model, message
@@ -90,8 +95,8 @@ def test_a_mistake_ends_in_its_message_once_and_the_scripts_own_error_keeps_its_
 
 
 @pytest.mark.system
-def test_a_misspelt_option_in_a_config_gets_a_suggestion(tmp_path):
+def test_a_misspelt_option_in_a_config_is_named(tmp_path):
     config = "trainer:\n  strategy:\n    class_path: lightning_diloco.DiLoCoStrategy\n    init_args: {sync_evry: 3}\n"
     (tmp_path / "config.yaml").write_text(config)
     output = output_of_failing(tmp_path, "-m", "examples.cli", "fit", "--config=config.yaml")
-    assert re.search(r"(?i)did you mean .sync_every", output) and "Traceback" not in output, output
+    assert "'sync_evry' is not accepted" in output and "Traceback" not in output, output

@@ -22,7 +22,11 @@ else:
 
 
 class OpenDDPStrategy(AnyDDPStrategy):
-    """A DDPStrategy with three more hooks, and with public names for its private parts."""
+    """A DDPStrategy with four more hooks, and with public names for its private parts."""
+
+    def before_launch(self) -> None:
+        """Called in the user's own process, before Lightning starts any other rank."""
+        raise NotImplementedError
 
     def around_entry_point(self, trainer: Trainer) -> AbstractContextManager[object]:
         """Return the context that each rank enters for the whole of `fit`, `validate`, `test` or `predict`."""
@@ -86,6 +90,7 @@ class Launcher(_Launcher):
     @override
     def launch(self, function: Callable, *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
         strategy: OpenDDPStrategy = trainer.strategy
+        strategy.before_launch()
         entry_point = partial(strategy.run_entry_point, trainer, function)
         with strategy.around_spawning(self.kill) if strategy.spawns else nullcontext():
             return super().launch(entry_point, *args, trainer=trainer, **kwargs)  # type: ignore[safe-super]
