@@ -49,6 +49,13 @@ def add_up(gradients: Sequence[Tensor], products: "InnerProducts") -> Tensor:
     return total
 
 
+def copy_zeros(source: Tensor, target: Tensor) -> None:
+    """Set `target` to zero wherever `source` is zero."""
+    # Most tensors have none, and a CPU finds that out far faster than it applies a mask. A GPU would be waited for.
+    if not source.is_cpu or source.count_nonzero() < source.numel():
+        target.masked_fill_(source == 0, 0)
+
+
 def descend(global_weights: Tensor, update: Tensor, out: Tensor | None = None) -> Tensor:
     return torch.sub(global_weights, update, out=global_weights if out is None else out)
 

@@ -66,5 +66,5 @@ def _symmetric_product(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
     for start in range(0, len(out), _CPU_STRIP_ROWS):
         stop = start + _CPU_STRIP_ROWS
         torch.mm(left[start:stop], right[:, start:], out=out[start:stop, start:])
-        out[stop:, start:stop] = out[start:stop, stop:].T
+        out[stop:, start:stop] = out[start:stop, stop:].contiguous().T  # a packed strip is transposed faster
     return out

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from lightning_diloco.algorithm import brake
-from lightning_diloco.algorithm.arithmetic import OptimizerState
+from lightning_diloco.algorithm.arithmetic import OptimizerState, copy_zeros
 from lightning_diloco.algorithm.custom_optimizer import TorchOuterOptimizer
 from lightning_diloco.algorithm.flattening import flatten
 from lightning_diloco.algorithm.memory import Scratch, allocate, fresh_scratch
@@ -77,7 +77,7 @@ class Rule:
             brake_state = brake.advance(brake_state, mean) if self.has_brake else None
             flat = flatten(mean.div_(scale), self.flattening_steps, scratch)
         if self.keeps_unmoved:
-            flat.masked_fill_(mean == 0, 0)
+            copy_zeros(mean, flat)
         trust = self._trust(brake_state, mean)
         mean.mul_(scale * (trust * self.mean_weight + (1 - trust) * self.safe_weight))
         mean.addcmul_(flat, scale * trust * self.flat_weight * replicas**self.replica_power)
@@ -88,7 +88,7 @@ class Rule:
         if ending is Ending.NONE:
             self._add_scaled(merged, momentum, velocity, out=velocity)
             if self.keeps_unmoved:
-                velocity.masked_fill_(merged == 0, 0)
+                copy_zeros(merged, velocity)
             self._add_scaled(merged, momentum, velocity, out=merged).mul_(self.lr)
             return
         if ending is Ending.UNDO_MOMENTUM:

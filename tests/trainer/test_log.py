@@ -82,7 +82,11 @@ SCRIPT = """
 @pytest.mark.system
 @pytest.mark.parametrize(
     ("options", "model", "message"),
-    [("ranks_per_replica=3", "Regressor", "ranks_per_replica"), ("", "Lazy", "forward pass"), ("", "Faulty", "ValueError: my own")],
+    [
+        ("ranks_per_replica=3", "Regressor", "ranks_per_replica"),
+        ("", "Lazy", "forward pass"),
+        ("", "Faulty", "ValueError: my own"),
+    ],
 )
 def test_a_mistake_ends_in_its_message_once_and_the_scripts_own_error_keeps_its_traceback(
     tmp_path, options, model, message
