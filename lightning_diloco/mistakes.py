@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 _PACKAGE = str(Path(__file__).parent)
-_LIBRARIES = re.compile(r"[/\\](site|dist)-packages[/\\]|^<frozen |[/\\]contextlib\.py$")
+_LIBRARIES = re.compile(r"[/\\](site|dist)-packages[/\\]|^<|[/\\]contextlib\.py$")
 # The ranks of a node meet a mistake within this time of each other.
 _SPREAD_SECONDS = 2.0
 

@@ -52,7 +52,7 @@ def add_up(gradients: Sequence[Tensor], products: "InnerProducts") -> Tensor:
 def copy_zeros(source: Tensor, target: Tensor) -> None:
     """Set `target` to zero wherever `source` is zero."""
     # Most tensors have none, and a CPU finds that out far faster than it applies a mask. A GPU would be waited for.
-    if not source.is_cpu or source.count_nonzero() < source.numel():
+    if not (source.is_cpu and source.numpy().all()):
         target.masked_fill_(source == 0, 0)
 
 

@@ -20,12 +20,12 @@ _SAFE_SHARE = 0.97
 _SAFE_SHARE_ON_CPU = 0.985
 # A choice assumes only this part of the link's rate. Otherwise a transfer that just fits its overlap is often late.
 _SAFE_RATE = 0.85
-# It also assumes that round trips take this many times as long. TCP holds a connection back for two or three of them
-# after a silence, or under BBR every 10 s, and an overlap must cover that too.
-_SAFE_LATENCY = 2.0
 # A choice leaves this much of the overlap unused.
 # Replicas reach a sync at different times, and a transfer shares the CPU with training.
 _SPARE_STEPS = 0.75
+# TCP holds a connection back for this long after a silence, or under BBR every 10 s.
+# That alone is no reason for longer rounds, but where they are chosen anyway, their overlap covers it too.
+_SPARE_ROUND_TRIPS = 2.5
 # The training time that a sync costs, in passes over the weights, without and with compression. These are cautious:
 # on some CPUs the arithmetic alone takes half as many.
 _PASSES, _PASSES_TO_COMPRESS = 11, 20
@@ -161,13 +161,15 @@ class CostModel:
         plain = settings.tuned({})
         if self.is_link_negligible(plain.compression):
             return plain
-        round_trip = self.round_trip_seconds * (1 if self.through_store else _SAFE_LATENCY)
-        cautious = replace(self, bytes_per_second=_SAFE_RATE * self.bytes_per_second, round_trip_seconds=round_trip)
+        cautious = replace(self, bytes_per_second=_SAFE_RATE * self.bytes_per_second)
+        pause_seconds = 0 if self.through_store else _SPARE_ROUND_TRIPS * self.round_trip_seconds
         allowed = []
         for candidate in _candidates(settings, self.longest_round):
             has_room = self.fits_in_memory(candidate) or self.memory_bytes(candidate) <= self.memory_bytes(plain)
             if has_room and candidate.schedule.step_of(0) >= first_step:
-                allowed.append((candidate, cautious.compute_share(candidate, _SPARE_STEPS)))
+                is_longer = candidate.sync_every > settings.sync_every
+                spare_steps = _SPARE_STEPS + is_longer * pause_seconds / self.step_seconds
+                allowed.append((candidate, cautious.compute_share(candidate, spare_steps)))
         goals = (_SAFE_SHARE_ON_CPU, _SAFE_SHARE) if self.trains_on_cpu else (_SAFE_SHARE,)
         fast_enough = (candidate for goal in goals for candidate, share in allowed if share >= goal)
         fastest, _ = max(

@@ -5,6 +5,7 @@ import io
 import math
 import re
 import shutil
+from functools import partial
 from html import unescape
 from pathlib import Path
 
@@ -14,7 +15,9 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning_diloco import DiLoCoCheckpoint
 from lightning_diloco.command.main import main
 from lightning_diloco.command.report.finding import read_runs
+from lightning_diloco.store.reading import describe_sites
 from tests.ranks import run
+from tests.rigs.tools import wait_until
 from tests.store.sites import FAST, both
 from tests.training import Regressor, make_trainer
 
@@ -182,9 +185,15 @@ def test_a_real_run_that_was_resumed(report, tmp_path):
     assert f"last validation loss is {loss:.4g}" in page and len(plots(page)) == 6
 
 
+def await_heartbeats(url, trainer):
+    """Clean-up leaves everything in place while a site's latest heartbeat says that it is loading a snapshot."""
+    wait_until(lambda: [site["step"] >= 30 for site in describe_sites(url).values()] == [True, True], "the heartbeats")
+
+
 def test_a_bucket_shows_the_rounds_that_clean_up_has_removed(report, tmp_path):
     url = str(tmp_path / "run")
-    first, _ = both(url, max_steps=90, pace=0.03, store={"snapshot_every_n_rounds": 2}, limit_val_batches=1)
+    options = {"store": {"snapshot_every_n_rounds": 2}, "actions": {31: partial(await_heartbeats, url)}}
+    first, _ = both(url, max_steps=90, pace=0.03, limit_val_batches=1, **options)
     assert len(list(tmp_path.glob("run/syncs/*/manifest.json"))) < 30
     (found,) = read_runs([url])
     losses = [metrics["train_loss"] for metrics in first["rounds"].values()]

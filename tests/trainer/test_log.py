@@ -84,7 +84,7 @@ SCRIPT = """
     ("options", "model", "message"),
     [
         ("ranks_per_replica=3", "Regressor", "ranks_per_replica"),
-        ("", "Lazy", "forward pass"),
+        ("", "Lazy", "lazy module"),
         ("", "Faulty", "ValueError: my own"),
     ],
 )

@@ -51,6 +51,12 @@ def test_the_mildest_options_that_hide_the_link_are_chosen():
     assert chosen(10) == {"sync_every": 50, "compression": "int4", "fragments": 4, "overlap_steps": 4}
 
 
+def test_a_long_rounds_overlap_covers_the_pauses_of_tcp():
+    # A round of 100 may lose 309 ms. The arithmetic takes 11 ms, the round trips 500, and a pause 500 more.
+    # So eight steps of overlap hide 214 ms of the round trips, and 298 ms are lost.
+    assert chosen(10**5, round_trip=0.2, compression=None) == {"sync_every": 100, "overlap_steps": 8}
+
+
 def test_what_the_user_has_set_stays():
     assert chosen(500, compression=None) == {"fragments": 4, "overlap_steps": 1}  # hides 100 of 160 ms
     assert chosen(5, sync_every=30) == {"compression": "int4", "fragments": 4, "overlap_steps": 3}
