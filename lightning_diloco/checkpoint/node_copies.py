@@ -21,7 +21,7 @@ class _Offer(NamedTuple):
 
 
 class NodeCopies:
-    """The files that this rank need not read from storage. A copy's memory is freed when no rank holds it any more."""
+    """Holds a save's files in memory that a node's ranks share. A copy is freed when no rank holds it any more."""
 
     def __init__(self) -> None:
         self._files: dict[str, IO[bytes]] = {}

@@ -13,7 +13,7 @@ _IN_ADAPTER = "base_model.model."
 
 
 def describe_pretrained(module: nn.Module) -> dict[str, dict[str, Any]]:
-    """Describe each outermost such model, by the prefix of its tensors' names.
+    """Describe each outermost Hugging Face model in a module, by the prefix of its tensors' names.
 
     "files" has the text of its configs. For an adapter, "names" has the model's name for each name in its file.
     """

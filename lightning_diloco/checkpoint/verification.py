@@ -115,7 +115,7 @@ def _fetch_main(candidate: Candidate, copies: NodeCopies, world: RankSet, purpos
 
 
 def _fetch_side(candidate: Candidate, copies: NodeCopies, world: RankSet, purpose: str) -> str | None:
-    """Return what is damaged in the side folder, or None.
+    """Read and verify the side folder. Return what is damaged in it, or None.
 
     Each rank keeps the part that its number has saved. The parts of further ranks are only checked.
     """

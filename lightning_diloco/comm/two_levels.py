@@ -18,8 +18,9 @@ _SMALL_BYTES = 2**10
 
 
 class TwoLevels(RankSet):
-    """The ranks of `inner` in every replica. `across` joins this rank with its counterparts in the other replicas.
+    """Runs collectives over the ranks of `inner` in every replica.
 
+    `across` joins this rank with its counterparts in the other replicas.
     It has no process group of its own, because connecting all ranks to each other takes a round trip for each.
     """
 

@@ -80,7 +80,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _is_folder(output: str) -> bool:
-    """Tell a folder from a file with a misspelt suffix. "llama-3.1" is a folder, and so is whatever ends in a slash."""
+    """Return whether the output names a folder, which has no suffix. "llama-3.1" has none, and "x.ckp" has one."""
     return not re.search(r"\.[A-Za-z]\w*\s*$", output)
 
 

@@ -84,7 +84,7 @@ def predict_day(model: CostModel, settings: Settings, options: argparse.Namespac
     snapshot_bytes = 8 * model.parameters / _ROUNDS_PER_SNAPSHOT
     requests = (3 * sites + 1) * slices + sites * settings.fragments * _REQUESTS_PER_SYNC
     day = {
-        "bytes_up_per_day": rounds * ((sites + 1) * payload + snapshot_bytes),
+        "bytes_up_per_day": rounds * (sites * model.sent_bytes(settings.compression) + snapshot_bytes),
         "bytes_down_per_day": rounds * ((2 * sites - 1) * payload + snapshot_bytes),
         "requests_per_day": rounds * requests + sites * _DAY_SECONDS * _IDLE_REQUESTS_PER_SECOND,
     }

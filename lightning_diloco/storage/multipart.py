@@ -15,8 +15,9 @@ Part = Callable[[], dict[str, Any]]
 
 
 class MultipartUpload:
-    """The object appears only with `complete`. After a failure, each method can be called again and goes on.
+    """Uploads one object in parts. It appears only with `complete`.
 
+    After a failure, each method can be called again and goes on.
     `file_system` returns the s3fs instance to use, which is a new one after its keys have expired.
     """
 

@@ -25,7 +25,7 @@ class OpenDDPStrategy(AnyDDPStrategy):
     """A DDPStrategy with four more hooks, and with public names for its private parts."""
 
     def before_launch(self) -> None:
-        """Called in the user's own process, before Lightning starts any other rank."""
+        """Check the set-up in the user's own process, before Lightning starts any other rank."""
         raise NotImplementedError
 
     def around_entry_point(self, trainer: Trainer) -> AbstractContextManager[object]:
