@@ -166,3 +166,38 @@ class WithAnAdapter(Noisy):
 def test_state_that_is_not_found_is_listed(tmp_path):
     first = succeeded(launch(across, 2, tmp_path, Noisy, WithAnAdapter))[0]
     assert any("adapter.weight" in text for text in first.warnings), first.warnings
+
+
+class WithALateQueue(Noisy):
+    """Its queue is constant until `first_step`, and from then on shapes the loss."""
+
+    def __init__(self, write, first_step):
+        super().__init__()
+        self.register_buffer("queue", torch.ones(5000))
+        self.write, self.first_step = write, first_step
+
+    def training_step(self, batch, batch_idx):
+        if self.global_step >= self.first_step:
+            if self.write == "replaced":
+                self.queue = self.queue * 0.9
+            else:
+                (self.queue.data if self.write == "through data" else self.queue).mul_(0.9)
+        return super().training_step(batch, batch_idx) * self.queue[0].item()
+
+
+def save_within_steps(folder, write, first_step, steps):
+    def save(trainer, *_):
+        if trainer.global_step in steps:
+            trainer.save_checkpoint(Path(folder, f"{trainer.global_step}.ckpt"))
+
+    train = partial(fit, partial(WithALateQueue, write, first_step), {"sync_every": 6, "merge": "mean"}, dict)
+    unbroken = train(0, LambdaCallback(on_after_backward=save))
+    return unbroken, {step: train(99, ckpt_path=Path(folder, f"{step}.ckpt")) for step in steps}
+
+
+@pytest.mark.parametrize(
+    ("write", "first_step", "steps"), [("in place", 3, (3, 4)), ("replaced", 3, (3, 4)), ("through data", 0, (0, 2))]
+)
+def test_a_buffer_is_taken_back_in_the_round_of_its_first_change(tmp_path, write, first_step, steps):
+    for unbroken, resumed in run(save_within_steps, 2, tmp_path, write, first_step, steps):
+        assert not differing(unbroken, resumed)

@@ -150,12 +150,13 @@ class ProgressLog:
             loss = "the rest of the batch in which it was saved, where an optimizer had already stepped"
             return {"phase": "done", "batches": trainer_state.batches_drawn(self._trainer), "losses": [loss]}
         not_restored: list[str] = []
-        buffers = self._buffers.values | self._extra_state
+        buffers, uncopied = self._buffers.before_step()
+        buffers |= self._extra_state
         progress = self._start.progress | {"phase": "done", "buffers": buffers, "losses": not_restored}
         if not (self._is_automatic or self._has_run_backward):
             del progress["gradients"]  # save the current gradients, which this batch has not changed yet
         if self._mixed_gradients:
             not_restored.append("the gradients of an unfinished accumulation")
-        if large := self._buffers.changed_without_copy():
-            not_restored.append(f"the values of {listed(large)} from before the step in which it was saved")
+        if uncopied:
+            not_restored.append(f"the values of {listed(uncopied)} from before the step in which it was saved")
         return progress
