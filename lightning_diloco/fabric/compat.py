@@ -26,6 +26,15 @@ class OpenFabricStrategy(DDPStrategy):
         super().__init__(**kwargs)
         self._backward_sync_control = _NoSync()
 
+    def before_launch(self) -> None:
+        """Check the set-up in the user's own process, before Fabric starts any other rank."""
+        raise NotImplementedError
+
+    @override
+    def _configure_launcher(self) -> None:
+        self.before_launch()
+        super()._configure_launcher()
+
     def connect(self) -> None:
         """Start the default process group. This is called once the ranks are known."""
         raise NotImplementedError

@@ -184,6 +184,12 @@ class DiLoCoFabricStrategy(OpenFabricStrategy):
         return self.layout.topology(self.num_nodes, self.num_processes)
 
     @override
+    def before_launch(self) -> None:
+        """Refuse a layout that doesn't fit the devices now, or each rank would report it as it starts."""
+        if not self.cluster_environment or not self.cluster_environment.creates_processes_externally:
+            self.layout.topology(self.num_nodes, self.num_processes)
+
+    @override
     def connect(self) -> None:
         if self._run is not None:
             return

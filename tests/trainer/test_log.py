@@ -7,6 +7,7 @@ import sys
 import textwrap
 
 import pytest
+from lightning.fabric import Fabric
 
 from lightning_diloco import DiLoCoCheckpoint, DiLoCoStrategy, OuterLoop, Pipeline, StoreExchange, ZeRO1
 from lightning_diloco.fabric import DiLoCoFabricStrategy
@@ -96,6 +97,11 @@ def test_a_mistake_ends_in_its_message_once_and_the_scripts_own_error_keeps_its_
     assert message in output and ("Traceback" in output) == (model == "Faulty"), output
     if model != "Faulty":
         assert output.count("ValueError") == 1 and 'script.py", line' in output, output
+
+
+def test_fabric_refuses_a_layout_before_it_starts_any_rank():
+    with pytest.raises(ValueError, match="ranks_per_replica"):
+        Fabric(strategy=DiLoCoFabricStrategy(ranks_per_replica=3), accelerator="cpu", devices=2)
 
 
 @pytest.mark.system
