@@ -20,7 +20,7 @@ steps=()
 for node in $(scontrol show hostnames "$SLURM_JOB_NODELIST"); do
     MASTER_ADDR=127.0.0.1 MASTER_PORT=$((20000 + (64 * SLURM_JOB_ID + ${#steps[@]}) % 10000)) \
         srun --no-kill --nodes=1 --nodelist="$node" --ntasks="$SLURM_NTASKS_PER_NODE" \
-        --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=0 --wait=45 bash -c 'trap "" USR1; exec "$@"' -- \
+        --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=1 bash -c 'trap "" USR1; exec "$@"' -- \
         python -m examples.cli fit --config examples/sites.yaml \
         --trainer.devices="$SLURM_NTASKS_PER_NODE" \
         --trainer.strategy.init_args.exchange.init_args.url="$RUN/store" \

@@ -14,10 +14,10 @@
 set -euo pipefail
 
 # A USR1 that comes before `fit` has installed its handler must not kill the job for good.
-# --wait ends all ranks 45 s after the first has exited. If one works on after `fit`, end the script with a barrier.
+# When a rank fails, srun ends the others, which would otherwise hold the nodes while they wait for it.
 # CSVLogger empties a version's folder when it starts, so each start logs into its own.
 status=0
-srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=0 --wait=45 bash -c 'trap "" USR1; exec "$@"' -- \
+srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=1 bash -c 'trap "" USR1; exec "$@"' -- \
     python -m examples.cli fit --config examples/slurm.yaml \
     --trainer.num_nodes="$SLURM_NNODES" \
     --trainer.devices="$SLURM_NTASKS_PER_NODE" \

@@ -1,5 +1,6 @@
 """Handles pre-emption: a signal on any one rank makes all ranks save and exit."""
 
+import atexit
 import os
 import signal
 import time
@@ -71,11 +72,15 @@ class Preemption:
         world = self._trainer.strategy.groups.world  # type: ignore[attr-defined]
         received = set().union(*world.gather_objects(self._received.copy()))
         number = signal.SIGTERM if signal.SIGTERM in received else min(received)
+        # A launcher terminates all ranks as soon as one of them exits, which would replace their exit code.
+        atexit.register(signal.signal, signal.SIGTERM, signal.SIG_IGN)
         try:
             if self._trainer.is_global_zero:
+                for logger in self._trainer.loggers:
+                    logger.save()
                 self._requeue(received, terminated=number not in self._requeue_signals)
         finally:
-            # Wait for the requeue, because a launcher kills all ranks as soon as one of them exits.
+            # For the same reason, no rank exits before the logs are written and the job is requeued.
             world.gather_objects(None, "a barrier")
         # In later Lightning releases this exception takes no argument, so the exit code is set separately.
         exception = counterpart(SIGTERMException, self._trainer)()

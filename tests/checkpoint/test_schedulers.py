@@ -66,13 +66,17 @@ def short_job(folder, *, has_slurm_commands=True):
     return program
 
 
-def submit_short_job(slurm, folder, **options):
-    """Through the shipped sbatch file. Returns once it trains."""
-    program = short_job(folder, **options)
+def submit_program(slurm, folder, program):
+    """Through the shipped sbatch file."""
     script = (ROOT / "examples/slurm.sbatch").read_text().replace("python -m examples.cli", shlex.quote(str(program)))
     (folder / "job.sbatch").write_text(script.replace("#SBATCH --gpus-per-node", "#"))
     resources = ["--ntasks-per-node=1", "--cpus-per-task=2"]
-    job = slurm.submit(*resources, folder / "job.sbatch", env={"CHECKPOINTS": folder}, cwd=ROOT)
+    return slurm.submit(*resources, folder / "job.sbatch", env={"CHECKPOINTS": folder}, cwd=ROOT)
+
+
+def submit_short_job(slurm, folder, **options):
+    """Returns once it trains."""
+    job = submit_program(slurm, folder, short_job(folder, **options))
     slurm.wait_for_output(job, "lead time")
     return job
 
@@ -155,3 +159,11 @@ def test_a_dead_rank_frees_the_allocation_although_the_other_is_stuck(slurm, tmp
     stuck.suspend()  # as inside a collective that only `timeout` would end
     dead.kill()
     assert slurm.wait(job, timeout=60) == "FAILED" and not stuck.is_running()
+
+
+@pytest.mark.system
+def test_a_rank_may_work_on_after_the_others_have_ended(slurm, tmp_path):
+    (program := tmp_path / "export").write_text('#!/bin/sh\n[ "$SLURM_PROCID" = 1 ] || { sleep 50; echo exported; }\n')
+    program.chmod(0o755)
+    job = submit_program(slurm, tmp_path, program)
+    assert slurm.wait(job) == "COMPLETED" and "exported" in slurm.output(job)
