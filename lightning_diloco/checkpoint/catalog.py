@@ -15,8 +15,9 @@ from typing_extensions import override
 from lightning_diloco.checkpoint.lineage import SIDE
 from lightning_diloco.checkpoint.rank_files import RankIndex, rank_file_name
 from lightning_diloco.comm.topology import Topology
-from lightning_diloco.storage.folder import Chunk, Folder, crc32_checksum
+from lightning_diloco.storage.folder import Folder, crc32_checksum
 from lightning_diloco.storage.multipart import PARTS_AT_ONCE
+from lightning_diloco.storage.parts import Chunk
 from lightning_diloco.storage.records import Count, DamagedError, Record, check_version
 from lightning_diloco.tasks import side_by_side
 
@@ -166,7 +167,7 @@ class Catalog:
 
     def verify(self, manifest: SaveManifest) -> None:
         """Check the ranks' files against their checksums."""
-        for name in manifest.files.keys() - {MAIN}:
+        for name in sorted(manifest.files.keys() - {MAIN}):
             self.verify_file(manifest, name, Folder.checksum)
 
     def verify_file(self, manifest: SaveManifest, name: str, checksum: Callable[[Folder, str], str]) -> None:

@@ -15,7 +15,8 @@ from lightning_diloco.checkpoint.repeats import Path, follow, with_buffers_fille
 from lightning_diloco.comm.parts import Shard
 from lightning_diloco.comm.tensors import as_bytes
 from lightning_diloco.storage import pickles
-from lightning_diloco.storage.folder import Chunk, Folder, crc32_checksum
+from lightning_diloco.storage.folder import Folder, crc32_checksum
+from lightning_diloco.storage.parts import Chunk
 from lightning_diloco.storage.records import Count, DamagedError, Record
 from lightning_diloco.storage.tensor_pickles import load_leniently
 

@@ -21,7 +21,7 @@ from lightning_diloco.checkpoint.repeats import follow, is_plain, paths_by_addre
 from lightning_diloco.checkpoint.storage_waits import POLL_SECONDS
 from lightning_diloco.comm.tensors import same_bits
 from lightning_diloco.storage import pickles
-from lightning_diloco.storage.folder import Chunk
+from lightning_diloco.storage.parts import Chunk
 from lightning_diloco.storage.records import DamagedError
 from lightning_diloco.tasks import LongWait, Task, pause
 

@@ -26,7 +26,8 @@ from lightning_diloco.command.pretrained_folder import pretrained_folder
 from lightning_diloco.command.resumable import as_ordinary
 from lightning_diloco.names import NameMatcher, format_bytes, listed
 from lightning_diloco.storage import pickles
-from lightning_diloco.storage.folder import Chunk, Folder, split_url
+from lightning_diloco.storage.folder import Folder, split_url
+from lightning_diloco.storage.parts import Chunk
 from lightning_diloco.store.reading import read_global_weights, read_hyperparameters
 
 SUMMARY = "Write the global weights to a file or a folder for `from_pretrained`, or a checkpoint that DDP can resume."

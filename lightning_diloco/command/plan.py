@@ -17,6 +17,7 @@ from lightning_diloco.comm.topology import check_count
 from lightning_diloco.command.quantities import not_negative, parameter_count, positive, whole
 from lightning_diloco.names import format_bytes
 from lightning_diloco.store.bucket.slices import slice_count
+from lightning_diloco.store.options import ROUNDS_PER_SNAPSHOT
 from lightning_diloco.tuning.cost_model import GOOD_SHARE, CostModel
 
 SUMMARY = "Predict speed, traffic and memory under DDP and DiLoCo, and choose settings."
@@ -31,7 +32,6 @@ _BYTES_PER_ROUND_TRIP = 12e6
 # Gloo's all-reduce moves this many bytes to a neighbour per round trip.
 _DDP_BYTES_PER_ROUND_TRIP = 2**21
 _DAY_SECONDS = 86_400
-_ROUNDS_PER_SNAPSHOT = 10
 # Besides those for slices: a site's markers, manifests and polls in a sync, and its heartbeats and polls between two.
 _REQUESTS_PER_SYNC = 45
 _IDLE_REQUESTS_PER_SECOND = 3 / 5
@@ -81,7 +81,7 @@ def predict_day(model: CostModel, settings: Settings, options: argparse.Namespac
     payload = model.payload(settings.compression)
     slices = settings.fragments * slice_count(model.parameters // settings.fragments, settings.outer_bucket_mb, sites)
     # One site writes a snapshot of the weights and the momentum, and reads it back before it removes older ones.
-    snapshot_bytes = 8 * model.parameters / _ROUNDS_PER_SNAPSHOT
+    snapshot_bytes = 8 * model.parameters / ROUNDS_PER_SNAPSHOT
     requests = (3 * sites + 1) * slices + sites * settings.fragments * _REQUESTS_PER_SYNC
     day = {
         "bytes_up_per_day": rounds * (sites * model.sent_bytes(settings.compression) + snapshot_bytes),

@@ -20,8 +20,14 @@ _FEW_BYTES = 100_000
 # A replica that is left out of this many syncs has a lasting fault.
 _OFTEN = 3
 _PASSED_ON = (
-    *("round", "round_seconds", "sync_seconds", "wait_seconds", "save_seconds"),
-    *("bytes_sent", "drift", "pseudo_gradient_norm"),
+    "round",
+    "round_seconds",
+    "sync_seconds",
+    "wait_seconds",
+    "save_seconds",
+    "bytes_sent",
+    "drift",
+    "pseudo_gradient_norm",
 )
 
 

@@ -15,23 +15,17 @@ from pathlib import Path
 from typing import IO, Any, TypeVar
 
 import fsspec
-import fsspec.asyn
 
 from lightning_diloco.patches import do_nothing
-from lightning_diloco.storage import multipart
-from lightning_diloco.storage.multipart import MultipartUpload, Part
+from lightning_diloco.storage import multipart, parts
+from lightning_diloco.storage.multipart import MultipartUpload
+from lightning_diloco.storage.parts import Chunk, Part
 from lightning_diloco.storage.records import MOST_BYTES
 from lightning_diloco.storage.retries import ReportProgress, RetryPolicy, StorageOperation
 from lightning_diloco.storage.urls import checked_url, is_remote
 from lightning_diloco.tasks import side_by_side
 
 T = TypeVar("T")
-Chunk = bytes | memoryview
-
-# An upload has parts of equal size, as some stores require, and stays below S3's limit of 10,000 parts.
-# Downloads read ranges of `PART_BYTES`.
-PART_BYTES = 16 * 2**20
-MAX_PARTS = 9000
 
 
 class _Crc32:
@@ -126,7 +120,7 @@ class Folder:
                 self._write_local(name, chunks, progress, partial(_check_and_replace, check))
 
         if self._needs_parts(sum(map(len, chunks))):
-            with self._sending_parts(name, *_parts_with(chunks)) as complete:
+            with self._sending_parts(name, *parts.uploading(chunks)) as complete:
                 complete(check)
         else:
             self.transfer("write", name, write_local if self.is_local else partial(self._upload, name, chunks, check))
@@ -153,19 +147,19 @@ class Folder:
             self.write(draft, data)
             yield rename
         elif self._needs_parts(len(data)):
-            with self._sending_parts(names[0], *_parts_with([data])) as complete:
+            with self._sending_parts(names[0], *parts.uploading([data])) as complete:
                 yield partial(publish, complete)
         else:
             yield partial(publish, lambda check: self.write(names[0], data, check=check))
 
     def _needs_parts(self, size: int) -> bool:
-        return self.is_s3 and size > PART_BYTES
+        return self.is_s3 and size > parts.PART_BYTES
 
     @contextmanager
     def _sending_parts(
-        self, name: str, parts: Sequence[Part], part_bytes: int
+        self, name: str, requests: Sequence[Part], part_bytes: int
     ) -> Iterator[Callable[[Callable[[], None]], None]]:
-        upload = MultipartUpload(lambda: self.fs, self.url(name), parts, part_bytes)
+        upload = MultipartUpload(lambda: self.fs, self.url(name), requests, part_bytes)
         try:
             self.transfer("write", name, upload.send)
             yield lambda check: self.transfer("write", name, partial(upload.complete, check))
@@ -180,7 +174,7 @@ class Folder:
                 if self.is_local:
                     self._write_local(name, chunks, progress, os.link)
                 else:
-                    self.fs.pipe_file(self.url(name), _body(chunks), mode="create")
+                    self.fs.pipe_file(self.url(name), parts.body(chunks), mode="create")
                 return True
             except OSError as error:
                 # Compare the contents, because stores report an existing file in different ways.
@@ -196,7 +190,7 @@ class Folder:
 
         def copy_local(progress: ReportProgress) -> None:
             with open(self.url(source), "rb") as file:
-                chunks = iter(partial(file.read, PART_BYTES), b"")
+                chunks = iter(partial(file.read, parts.PART_BYTES), b"")
                 self._write_local(name, chunks, progress, partial(_check_and_replace, check))
 
         def copy_remote(_: ReportProgress) -> None:
@@ -208,14 +202,14 @@ class Folder:
         elif "abfs" in self.fs.protocol:  # adlfs's own copy returns when it has only begun
             self.write(name, self.read(source), check=check)
         elif self._needs_parts(size := self._request("read", source, lambda: self.fs.size(self.url(source)))):
-            with self._sending_parts(name, *_parts_copying(self.url(source), size)) as complete:
+            with self._sending_parts(name, *parts.copying(self.url(source), size)) as complete:
                 complete(check)
         else:
             self.transfer("write", name, copy_remote)
 
     def read(self, name: str, start: int | None = None, stop: int | None = None) -> bytes:
         first = start or 0
-        if stop is not None and stop - first <= PART_BYTES:
+        if stop is not None and stop - first <= parts.PART_BYTES:
             return self._request("read", name, lambda: self.fs.cat_file(self.url(name), start=first, end=stop))
         return self._download(name, io.BytesIO, first, sys.maxsize if stop is None else stop).getvalue()
 
@@ -224,7 +218,7 @@ class Folder:
 
         def first_part() -> bytes:
             try:
-                return self.fs.cat_file(self.url(name), start=0, end=None if is_whole else PART_BYTES)
+                return self.fs.cat_file(self.url(name), start=0, end=None if is_whole else parts.PART_BYTES)
             except OSError as error:
                 if error.errno != errno.EINVAL:  # S3 refuses a range request for an empty file
                     raise
@@ -235,7 +229,7 @@ class Folder:
         if not (is_whole or self.is_local or self.is_s3):
             return self._download(name, io.BytesIO, 0, most_bytes).getvalue()
         data = self._request("read", name, first_part)
-        return data if is_whole or len(data) < PART_BYTES else self.read(name, 0, most_bytes)
+        return data if is_whole or len(data) < parts.PART_BYTES else self.read(name, 0, most_bytes)
 
     def read_record(self, name: str) -> bytes:
         """Read a record. Of a file that is too large to be one, read only enough to show that."""
@@ -315,7 +309,7 @@ class Folder:
                     position = start
                     version = getattr(file, "details", None)
                 end: int = min(stop, file.size)
-                ranges = list(pairwise([*range(position, end, PART_BYTES), end]))
+                ranges = list(pairwise([*range(position, end, parts.PART_BYTES), end]))
                 for block in self._read_ranges(name, file, ranges):
                     sink.write(block)
                     position += len(block)
@@ -353,7 +347,7 @@ class Folder:
         draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.draft")
         try:
             with draft.open("wb") as file:
-                for piece in _cut(chunks, PART_BYTES):
+                for piece in parts.cut(chunks, parts.PART_BYTES):
                     file.write(piece)
                     progress(file.tell())
                 file.flush()
@@ -365,15 +359,15 @@ class Folder:
 
     def _upload(self, name: str, chunks: Sequence[Chunk], check: Callable[[], None], progress: ReportProgress) -> None:
         size = sum(len(chunk) for chunk in chunks)
-        if size <= PART_BYTES:
+        if size <= parts.PART_BYTES:
             check()
-            self.fs.pipe_file(self.url(name), _body(chunks))
+            self.fs.pipe_file(self.url(name), parts.body(chunks))
             return
-        part_bytes = _part_bytes(size)
+        part_bytes = parts.size_of_parts(size)
         # With autocommit, an exception would commit the truncated object over the old one.
         file = self.fs.open(self.url(name), "wb", block_size=part_bytes, autocommit=False)
         try:
-            for piece in _cut(chunks, part_bytes):
+            for piece in parts.cut(chunks, part_bytes):
                 file.write(piece)
                 if file.tell() % part_bytes == 0:  # an incomplete part has only been buffered
                     progress(file.tell())
@@ -409,57 +403,6 @@ class Folder:
 def _check_and_replace(check: Callable[[], None], draft: Path, target: Path) -> None:
     check()
     os.replace(draft, target)
-
-
-def _part_bytes(size: int) -> int:
-    return max(PART_BYTES, -(-size // MAX_PARTS))
-
-
-def _parts_with(chunks: Sequence[Chunk]) -> tuple[list[Part], int]:
-    """Return the parts that upload these chunks, and the size of a part."""
-    size = _part_bytes(sum(map(len, chunks)))
-    by_part: dict[int, list[Chunk]] = {}
-    position = 0
-    for piece in _cut(chunks, size):
-        by_part.setdefault(position // size, []).append(piece)
-        position += len(piece)
-    return [partial(_with_body, pieces) for pieces in by_part.values()], size
-
-
-def _with_body(pieces: Sequence[Chunk]) -> dict[str, Any]:
-    return {"Body": _body(pieces)}
-
-
-def _parts_copying(url: str, size: int) -> tuple[list[Part], int]:
-    """Return the parts that copy an object of this size inside S3, and the size of a part."""
-    bucket, _, key = url.partition("://")[2].partition("/")
-    part_bytes = _part_bytes(size)
-    ranges = (f"bytes={start}-{stop - 1}" for start, stop in pairwise([*range(0, size, part_bytes), size]))
-    source = {"Bucket": bucket, "Key": key}
-    return [partial(dict, CopySource=source, CopySourceRange=each) for each in ranges], part_bytes
-
-
-def _body(chunks: Sequence[Chunk]) -> bytes:
-    """Concatenate the chunks into a request's body, on fsspec's thread.
-
-    Each request has its own thread. If the body were built there, each thread's heap would keep that much memory.
-    """
-
-    async def join() -> bytes:
-        return b"".join(chunks)
-
-    return fsspec.asyn.sync(fsspec.asyn.get_loop(), join)
-
-
-def _cut(chunks: Iterable[Chunk], part_bytes: int) -> Iterator[memoryview]:
-    """Yield the chunks' bytes in pieces that never cross a multiple of `part_bytes`."""
-    position = 0
-    for chunk in (memoryview(chunk) for chunk in chunks):
-        while len(chunk):
-            room = part_bytes - position % part_bytes
-            piece, chunk = chunk[:room], chunk[room:]
-            position += len(piece)
-            yield piece
 
 
 class _WatchedFile:

@@ -4,14 +4,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from lightning_diloco.storage.parts import Part
 from lightning_diloco.storage.retries import ReportProgress
 from lightning_diloco.tasks import Task, side_by_side
 
 # The S3 client keeps ten connections, and heartbeats need some of them.
 PARTS_AT_ONCE = 8
 _ABORT_SECONDS = 5.0
-# Returns the arguments of a part's request: a `Body`, or a `CopySource` and its range.
-Part = Callable[[], dict[str, Any]]
 
 
 class MultipartUpload:

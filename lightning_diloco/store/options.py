@@ -10,6 +10,8 @@ from lightning_diloco.comm.topology import check_count
 from lightning_diloco.mistakes import checking_options
 from lightning_diloco.storage.urls import checked_url
 
+ROUNDS_PER_SNAPSHOT = 10
+
 
 @checking_options
 class StoreExchange:
@@ -34,7 +36,7 @@ class StoreExchange:
         replicas: int | None = None,
         min_replicas: int = 1,
         grace_seconds: float = 60.0,
-        snapshot_every_n_rounds: int = 10,
+        snapshot_every_n_rounds: int = ROUNDS_PER_SNAPSHOT,
         storage_options: dict[str, Any] | None = None,
     ) -> None:
         if not isinstance(url, str | os.PathLike) or not os.fspath(url):

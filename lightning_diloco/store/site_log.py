@@ -83,7 +83,7 @@ class SiteLog:
         self._present = present
         for replica in sorted(present - before):
             log.warning(f"DiLoCo: replica {replica} has joined at step {last.step}.")
-        for replica in sorted(before - present - self._site.transfers.given_up_at.keys()):
+        for replica in sorted(before - present - self._site.transfers.just_given_up()):
             log.warning(f"DiLoCo: replica {replica} has left at step {last.step}.")
 
     def note_missed(self) -> None:

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from lightning_diloco.storage import folder as storage
+from lightning_diloco.storage import parts as storage_parts
 from lightning_diloco.storage.multipart import PARTS_AT_ONCE
 from lightning_diloco.tasks import Task
 from tests.checkpoint.runs import At, train
@@ -35,7 +36,7 @@ class Wide(Regressor):
 
 
 def train_wide(url, steps, **options):
-    storage.PART_BYTES = PART_BYTES
+    storage_parts.PART_BYTES = PART_BYTES
     return train(url, steps, model=Wide, saver={"every_n_rounds": 100}, **options)
 
 
@@ -61,7 +62,7 @@ def test_a_save_goes_up_once_and_a_node_reads_it_once(bucket, proxy, strategy):
 
 
 def test_parts_travel_side_by_side(bucket, proxy, monkeypatch):
-    monkeypatch.setattr(storage, "PART_BYTES", PART_BYTES)
+    monkeypatch.setattr(storage_parts, "PART_BYTES", PART_BYTES)
     folder, data = storage.Folder(bucket.url), bytes(range(256)) * (9 * PART_BYTES // 256)
     transfers = [
         ("PUT", "/first.*partNumber", lambda: folder.write("first", data)),
@@ -78,7 +79,7 @@ def test_parts_travel_side_by_side(bucket, proxy, monkeypatch):
 
 
 def test_an_upload_whose_completion_got_no_reply_ends_whole(bucket, proxy, monkeypatch):
-    monkeypatch.setattr(storage, "PART_BYTES", PART_BYTES)
+    monkeypatch.setattr(storage_parts, "PART_BYTES", PART_BYTES)
     lost = proxy.fail(DROP_REPLY, times=1, method="POST", path="uploadId")
     storage.Folder(bucket.url).write("file", data := bytes(PART_BYTES + 1))
     assert lost.hits == 1 and bucket.read("file") == data

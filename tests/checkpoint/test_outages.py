@@ -14,6 +14,7 @@ from lightning_diloco import load_global_weights, tasks
 from lightning_diloco.checkpoint.catalog import Catalog
 from lightning_diloco.command.main import main
 from lightning_diloco.storage import folder as storage
+from lightning_diloco.storage import parts as storage_parts
 from lightning_diloco.storage import retries
 from lightning_diloco.storage.folder import Folder, crc32_checksum
 from lightning_diloco.storage.retries import RetryPolicy
@@ -90,14 +91,14 @@ def test_a_failed_clean_up_only_warns_and_is_made_up_for(bucket, proxy, unbroken
 def train_on_a_slow_disk(folder, seconds, **options):
     """Rank 1's part takes that long, and flows all the while."""
 
-    def slowly(chunks, part_bytes, cut=storage._cut):
+    def slowly(chunks, part_bytes, cut=storage_parts.cut):
         pieces = list(cut(chunks, 256))
         for piece in pieces:
             time.sleep(seconds / len(pieces) if len(chunks) > 1 else 0)
             yield piece
 
     if own_rank() == 1:
-        storage._cut = slowly
+        storage_parts.cut = slowly
     return train_hurried(folder, **options)
 
 
@@ -148,7 +149,7 @@ def test_an_outage_ends_at_the_timeout_with_its_cause(bucket, proxy, hurried):
 
 
 def test_a_download_goes_on_from_the_range_that_was_cut(bucket, proxy, hurried, monkeypatch):
-    monkeypatch.setattr(storage, "PART_BYTES", 1000)
+    monkeypatch.setattr(storage_parts, "PART_BYTES", 1000)
     bucket.write("big", data := os.urandom(4500))
     # More failures than an operation has tries, but each after some progress.
     cuts = [proxy.fail(CUT, times=2, method="GET", header=f"bytes={start}-") for start in (1000, 3000)]
@@ -160,7 +161,7 @@ def test_a_download_goes_on_from_the_range_that_was_cut(bucket, proxy, hurried, 
 
 
 def test_a_file_that_is_replaced_during_its_download_is_not_mixed(bucket, proxy, hurried, monkeypatch):
-    monkeypatch.setattr(storage, "PART_BYTES", 1000)
+    monkeypatch.setattr(storage_parts, "PART_BYTES", 1000)
     bucket.write("big", os.urandom(3000))
     held = proxy.pause(method="GET", after=1)
     download = tasks.Task(partial(Folder(bucket.url).read, "big"))

@@ -14,7 +14,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_diloco import load_global_weights
-from lightning_diloco.storage import folder as storage
+from lightning_diloco.storage import parts as storage_parts
 from lightning_diloco.storage import retries
 from lightning_diloco.storage.folder import Folder
 from tests.checkpoint.runs import At, train
@@ -149,7 +149,7 @@ def test_a_kill_at_seeded_requests_of_a_save_loses_nothing(bucket, proxy, unbrok
 
 
 def test_large_objects_go_up_in_equal_parts_and_a_failure_keeps_the_old_object(bucket, proxy, monkeypatch):
-    monkeypatch.setattr(storage, "PART_BYTES", 5 * 2**20)
+    monkeypatch.setattr(storage_parts, "PART_BYTES", 5 * 2**20)
     monkeypatch.setattr(retries, "RETRY_SECONDS", (0,))
     chunks = [os.urandom(size) for size in (10, 11 * 2**20, 2**20)]
     Folder(bucket.url).write("big", *chunks)

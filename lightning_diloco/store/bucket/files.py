@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 from lightning_diloco.storage.clock import Clock
-from lightning_diloco.storage.folder import Chunk
+from lightning_diloco.storage.parts import Chunk
 from lightning_diloco.storage.records import DamagedError
 from lightning_diloco.storage.retries import RetryPolicy
 from lightning_diloco.store.bucket import records

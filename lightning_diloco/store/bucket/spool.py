@@ -5,7 +5,7 @@ import tempfile
 import threading
 import weakref
 
-from lightning_diloco.storage.folder import Chunk
+from lightning_diloco.storage.parts import Chunk
 
 
 def mmap_zeros(size: int) -> memoryview:

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from lightning_diloco.comm.buckets import MB
 from lightning_diloco.storage.clock import REQUESTS_AT_ONCE, poll_intervals
-from lightning_diloco.storage.folder import Chunk
+from lightning_diloco.storage.parts import Chunk
 from lightning_diloco.storage.records import DamagedError
 from lightning_diloco.store.bucket import records
 from lightning_diloco.store.bucket.files import RunFiles
@@ -47,7 +47,7 @@ class SliceTransfers:
         self._grace = grace
         # By replica: the index of the last sync whose slices the replica failed to merge within the grace time.
         self.overdue: dict[int, int] = {}
-        self.given_up_at: dict[int, float] = {}
+        self._given_up_at: dict[int, float] = {}
         self._at_once = REQUESTS_AT_ONCE
 
     def limit_memory(self, share_bytes: int, slice_bytes: int) -> None:
@@ -60,11 +60,14 @@ class SliceTransfers:
 
     def give_up_on(self, replicas: Collection[int]) -> None:
         """Log that the site goes on without these replicas. It logs once, even if several syncs waited for them."""
-        now = self._clock.now()
-        before = self.given_up_at
-        if newly_late := sorted(r for r in replicas if r not in before or now - before[r] > 2 * self._grace):
+        if newly_late := sorted(set(replicas) - self.just_given_up()):
             log.warning(f"DiLoCo: going on without replicas {newly_late}, which are {self._grace} s late.")
-        self.given_up_at = before | dict.fromkeys(replicas, now)
+        self._given_up_at = self._given_up_at | dict.fromkeys(replicas, self._clock.now())
+
+    def just_given_up(self) -> set[int]:
+        """Return the replicas that were given up on so recently that their absence is no news."""
+        now = self._clock.now()
+        return {replica for replica, time in self._given_up_at.items() if now - time <= 2 * self._grace}
 
     def upload(self, folder: str, spool: Spool) -> None:
         def write(number: int) -> None:

@@ -20,7 +20,7 @@ from lightning_diloco.algorithm.rule import Ending
 from lightning_diloco.algorithm.settings import rule_of
 from lightning_diloco.comm.parts import Span
 from lightning_diloco.comm.tensors import as_bytes
-from lightning_diloco.storage.folder import Chunk
+from lightning_diloco.storage.parts import Chunk
 from lightning_diloco.store.bucket.records import Marker, RunPosition
 from lightning_diloco.store.bucket.slices import RunModel, Slice, union
 from lightning_diloco.store.bucket.spool import joined, mmap_zeros
