@@ -9,8 +9,8 @@ from lightning_diloco.algorithm.memory import Scratch, fresh_scratch
 _A, _B, _C = 3.4445, -4.775, 2.0315
 # The Gram matrix is formed anew after this many steps, because each step magnifies its rounding errors twelve times.
 _STEPS_PER_GRAM = 3
-# A CPU computes a symmetric product in strips of this many rows. Thinner strips cost more time than they save.
-_CPU_STRIP_ROWS = 128
+# A CPU computes a large symmetric product in strips. More or thinner strips cost more time than they save.
+_SMALLEST_SIDE_IN_STRIPS, _MOST_STRIPS, _FEWEST_STRIP_ROWS = 256, 16, 64
 
 
 def flatten(matrix: Tensor, steps: int, scratch: Scratch = fresh_scratch) -> Tensor:
@@ -49,22 +49,32 @@ def _factor(gram: Tensor, steps: int, total: Tensor, factor: Tensor, spare: Tens
     It is computed from X's Gram matrix, which is overwritten.
     """
     for step in range(steps):
-        _symmetric_product(gram, gram, out=factor).mul_(_C).add_(gram, alpha=_B).diagonal().add_(_A)
+        _commuting_product(gram, gram, out=factor).mul_(_C).add_(gram, alpha=_B).diagonal().add_(_A)
         if step == 0:
             total.copy_(factor)
         else:
-            total, spare = _symmetric_product(total, factor, out=spare), total
+            total, spare = _commuting_product(total, factor, out=spare), total
         if step < steps - 1:
-            _symmetric_product(_symmetric_product(factor, gram, out=spare), factor, out=gram)
+            _commuting_product(_commuting_product(factor, gram, out=spare), factor, out=gram)
     return total
+
+
+def _commuting_product(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
+    """Multiply two symmetric matrices that commute. For strips, `right` is read as its transpose, which is faster."""
+    return _symmetric_product(left, right.T if _has_strips(out) else right, out)
 
 
 def _symmetric_product(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
     """Compute `left @ right`, which must be symmetric. A CPU computes only the upper half and mirrors it."""
-    if not out.is_cpu or len(out) < 2 * _CPU_STRIP_ROWS:
+    if not _has_strips(out):
         return torch.mm(left, right, out=out)
-    for start in range(0, len(out), _CPU_STRIP_ROWS):
-        stop = start + _CPU_STRIP_ROWS
+    rows = max(_FEWEST_STRIP_ROWS, len(out) // _MOST_STRIPS)
+    for start in range(0, len(out), rows):
+        stop = start + rows
         torch.mm(left[start:stop], right[:, start:], out=out[start:stop, start:])
         out[stop:, start:stop] = out[start:stop, stop:].contiguous().T  # a packed strip is transposed faster
     return out
+
+
+def _has_strips(product: Tensor) -> bool:
+    return product.is_cpu and len(product) >= _SMALLEST_SIDE_IN_STRIPS

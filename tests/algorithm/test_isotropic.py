@@ -24,6 +24,12 @@ def test_two_singular_values_worked_by_hand():
     torch.testing.assert_close(merged, torch.diag(torch.tensor([0.7229, 1.1192])) * 6.6454 / 1.7752, rtol=0, atol=1e-3)
 
 
+@pytest.mark.parametrize("shape", [(300, 700), (700, 300), (1100, 1100)])
+def test_a_matrix_that_is_multiplied_in_strips(shape):
+    matrix = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(flatten(matrix, steps=5), flattened(matrix, steps=5), rtol=0, atol=5e-4)
+
+
 def awkward_means():
     draw = partial(torch.randn, generator=torch.Generator().manual_seed(0))
     return {
