@@ -207,7 +207,9 @@ def _render(facts: Mapping[str, Any]) -> str:
             **facts["layout"]
         )
     if "settings" in facts:
-        rows["settings"] = ", ".join(f"{name}={value}" for name, value in facts["settings"].items())
+        # The stored `replicas` is only the number that was expected. Each site that came has a row below.
+        settings = (f"{name}={value}" for name, value in facts["settings"].items() if name != "replicas")
+        rows["settings"] = ", ".join(settings)
     if "bytes" in facts:
         parameters = f", {facts['parameters']:,} parameters" if facts.get("parameters") else ""
         rows["size"] = format_bytes(facts["bytes"]) + parameters

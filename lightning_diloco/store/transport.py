@@ -200,7 +200,9 @@ class StoreTransport:
         if self._is_first:
             loss = {"loss": marker.loss_sum / marker.loss_count} if marker.loss_count else {}
             speed = 1 / marker.pace if marker.pace else None
-            self._site_log.note_status(steps_per_second=speed, pseudo_gradient_norm=math.sqrt(square), **loss)
+            # A sync without steps, such as a run's last, leaves the figures of the round before.
+            norm = {"pseudo_gradient_norm": math.sqrt(square)} if square else {}
+            self._site_log.note_status(steps_per_second=speed, **norm, **loss)
             if self._is_cut_short:
                 self._site_log.note_cut_short(head)
         self._pacer.note_transfer(

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import TQDMProgressBar
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.data import extract_batch_size
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -15,6 +16,7 @@ from lightning_diloco.engine.transport import SyncReport
 from lightning_diloco.names import counted
 from lightning_diloco.trainer.compat import trainer_state
 from lightning_diloco.trainer.lockstep import planned_steps_left
+from lightning_diloco.trainer.stock_callbacks import callbacks_of_type
 
 
 def batch_size(batch: Any) -> int | None:
@@ -40,7 +42,7 @@ class Report:
         per_step = topology.data_size * self._trainer.accumulate_grad_batches
         step = counted(samples * per_step, "sample") if samples else f"{per_step} of its loader's batches"
         start = f"{loop.describe_replicas()}{layout}, {loop.settings.describe()}. A replica's step has {step}."
-        rank_zero_info(f"DiLoCo: {start}{self._differences_from_ddp()}")
+        self._log(f"DiLoCo: {start}{self._differences_from_ddp()}")
         # Start timing only now, so that the wait for the slowest loader's first batch isn't counted against the link.
         self._metrics.start_clocks()
 
@@ -78,5 +80,9 @@ class Report:
         return {name: value for name, value in found.items() if value is not None and math.isfinite(value)}
 
     def print_summary(self) -> None:
-        rank_zero_info(self._metrics.summary())
+        self._log(self._metrics.summary())
         self._metrics.warn_of_lasting_faults()
+
+    def _log(self, line: str) -> None:
+        # tqdm leaves the cursor at the end of its bar.
+        rank_zero_info(f"\n{line}" if callbacks_of_type(self._trainer, TQDMProgressBar) else line)

@@ -13,7 +13,6 @@ import s3fs
 from lightning_diloco import load_global_weights, tasks
 from lightning_diloco.checkpoint.catalog import Catalog
 from lightning_diloco.command.main import main
-from lightning_diloco.storage import folder as storage
 from lightning_diloco.storage import parts as storage_parts
 from lightning_diloco.storage import retries
 from lightning_diloco.storage.folder import Folder, crc32_checksum
