@@ -77,18 +77,32 @@ def submit_sites(slurm, folder, nodes):
     return slurm.submit(*resources, script, *options, env={"RUN": folder}, cwd=ROOT)
 
 
+def samples_by_site(url):
+    return [replica["samples"] for replica in describe_run(url, verify=False)["replicas"]] if is_run(url) else []
+
+
+def start_two_sites(slurm, folder):
+    job, url = submit_sites(slurm, folder, nodes=2), folder / "store"
+    wait_until(lambda: sum(map(bool, samples_by_site(url))) == 2 or slurm.state(job) in ENDED, "both nodes to train")
+    return job, url
+
+
+@pytest.mark.system
+def test_a_requeued_job_of_sites_finishes_the_epoch(slurm, tmp_path):
+    job, url = start_two_sites(slurm, tmp_path)
+    slurm.signal(job, "USR1")
+    assert (slurm.wait(job), slurm.restarts(job)) == ("COMPLETED", 1), slurm.output(job)
+    assert len(samples_by_site(url)) == 2 and sum(samples_by_site(url)) >= 0.99 * 8 * EPOCH_BATCHES
+    assert "max_epochs" in describe_run(url)["reason"]
+
+
 @pytest.mark.system
 def test_one_slurm_job_survives_a_node_and_a_later_job_joins_in(slurm, tmp_path):
-    def samples():
-        return [replica["samples"] for replica in describe_run(url, verify=False)["replicas"]] if is_run(url) else []
-
-    url = tmp_path / "store"
-    job = submit_sites(slurm, tmp_path, nodes=2)
-    wait_until(lambda: sum(map(bool, samples())) == 2 or slurm.state(job) in ENDED, "both nodes to train")
+    job, url = start_two_sites(slurm, tmp_path)
     slurm.signal(f"{job}.1", "KILL")
     slurm.wait_for_output(job, "going on without")
     later = submit_sites(slurm, tmp_path, nodes=1)
     assert [slurm.wait(job), slurm.wait(later)] == ["COMPLETED"] * 2, slurm.output(job) + slurm.output(later)
     assert re.search(r"joined the run .* as replica [01],.*\d+ rounds", slurm.output(later), re.S)
     assert "NOTHING WILL BE TRAINED" not in slurm.output(later)
-    assert sum(samples()) >= 0.99 * 8 * EPOCH_BATCHES and "max_epochs" in describe_run(url)["reason"]
+    assert sum(samples_by_site(url)) >= 0.99 * 8 * EPOCH_BATCHES and "max_epochs" in describe_run(url)["reason"]
