@@ -9,8 +9,8 @@ from lightning_diloco.algorithm.memory import Scratch, fresh_scratch
 _A, _B, _C = 3.4445, -4.775, 2.0315
 # The Gram matrix is formed anew after this many steps, because each step magnifies its rounding errors twelve times.
 _STEPS_PER_GRAM = 3
-# A CPU computes a large symmetric product in strips. More or thinner strips cost more time than they save.
-_SMALLEST_SIDE_IN_STRIPS, _MOST_STRIPS, _FEWEST_STRIP_ROWS = 256, 16, 64
+# A CPU computes a large symmetric product in strips of this many rows. Thinner strips cost more time than they save.
+_CPU_STRIP_ROWS = 128
 
 
 def flatten(matrix: Tensor, steps: int, scratch: Scratch = fresh_scratch) -> Tensor:
@@ -68,13 +68,21 @@ def _symmetric_product(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
     """Compute `left @ right`, which must be symmetric. A CPU computes only the upper half and mirrors it."""
     if not _has_strips(out):
         return torch.mm(left, right, out=out)
-    rows = max(_FEWEST_STRIP_ROWS, len(out) // _MOST_STRIPS)
-    for start in range(0, len(out), rows):
-        stop = start + rows
-        torch.mm(left[start:stop], right[:, start:], out=out[start:stop, start:])
+    for start in range(0, len(out), _CPU_STRIP_ROWS):
+        stop = start + _CPU_STRIP_ROWS
+        _multiply_strip(left[start:stop], right[:, start:], out[start:stop, start:])
         out[stop:, start:stop] = out[start:stop, stop:].contiguous().T  # a packed strip is transposed faster
     return out
 
 
 def _has_strips(product: Tensor) -> bool:
-    return product.is_cpu and len(product) >= _SMALLEST_SIDE_IN_STRIPS
+    return product.is_cpu and len(product) >= 2 * _CPU_STRIP_ROWS
+
+
+def _multiply_strip(left: Tensor, right: Tensor, out: Tensor) -> None:
+    """Compute `left @ right`. On AMD's CPUs oneDNN is twice as fast as `torch.mm`, given operands in its own order."""
+    is_in_order = left.is_contiguous() and right.T.is_contiguous()
+    if is_in_order and out.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        out.copy_(torch.nn.functional.linear(left.to_mkldnn(), right.T).to_dense())
+    else:
+        torch.mm(left, right, out=out)
