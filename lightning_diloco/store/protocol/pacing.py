@@ -71,7 +71,8 @@ class Pacer:
     @property
     def pace(self) -> float:
         """Seconds per step, or 0 if not known yet. It is a median, so a validation or a slow batch doesn't move it."""
-        return statistics.median(self._durations) if len(self._durations) >= 3 else 0.0
+        durations = list(self._durations)  # the polling thread reads them too
+        return statistics.median(durations) if len(durations) >= 3 else 0.0
 
     @property
     def is_transferring(self) -> bool:
@@ -97,13 +98,18 @@ class Pacer:
         """Return the seconds until the next poll.
 
         There are few polls in the first half of the fastest replica's round. After that, the pauses grow with the wait.
+        A slow site polls more often around the end of that round, because the others then wait for it to notice.
         """
         idle = self._clock.now() - self._idle_since
         last, plan = self._site.head
         fastest = min((marker.pace for marker in last.attending if not marker.is_idle), default=0.0)
         # During the opening, syncs are closer together than usual.
         steps = min(self._steps_per_sync, plan.schedule.step_of(last.next_sync) - last.step)
-        return min(max(fastest * steps / 2 - idle, idle / 8, 0.01), self._grace / 4, 5)
+        round_seconds = fastest * steps
+        pause = max(round_seconds / 2 - idle, idle / 8)
+        if 0 < SLOWER * fastest < self.pace:
+            pause = min(pause, max(abs(round_seconds - idle) / 2, round_seconds / 50))
+        return min(max(pause, 0.01), self._grace / 4, 5)
 
     def _look(self) -> None:
         head = self._site.head
