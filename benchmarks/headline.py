@@ -70,7 +70,7 @@ def main() -> None:
     parser.add_argument("--mbit", type=int, nargs="+", default=[20])
     parser.add_argument("--round-trip-ms", type=int, nargs="+", default=[0, 100])
     parser.add_argument("--pairs", type=int, default=15, help="of rounds with and without sync")
-    parser.add_argument("--batch-size", type=int, default=BATCH_SIZE, help="choose it for steps of about 160 ms")
+    parser.add_argument("--batch-size", type=int, default=BATCH_SIZE, help="choose it for steps of about 100 ms")
     options = parser.parse_args()
     rows = []
     for delay, mbit in product(options.round_trip_ms, options.mbit):

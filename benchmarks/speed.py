@@ -130,7 +130,7 @@ def main() -> None:
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--rounds", type=int, default=3, help="at each link speed")
     parser.add_argument("--auto-rounds", type=int, default=15, help=f"the same for {AUTO}")
-    parser.add_argument("--batch-size", type=int, default=BATCH_SIZE, help="choose it for steps of about 160 ms")
+    parser.add_argument("--batch-size", type=int, default=BATCH_SIZE, help="choose it for steps of about 100 ms")
     options = parser.parse_args()
     rounds = {method: options.auto_rounds if method == AUTO else options.rounds for method in options.methods}
     for delay in options.round_trip_ms:
