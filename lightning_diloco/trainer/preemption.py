@@ -76,9 +76,10 @@ class Preemption:
         atexit.register(signal.signal, signal.SIGTERM, signal.SIG_IGN)
         try:
             if self._trainer.is_global_zero:
+                self._requeue(received, terminated=number not in self._requeue_signals)
+                # This comes second, so that a logger that fails can't prevent the requeue.
                 for logger in self._trainer.loggers:
                     logger.save()
-                self._requeue(received, terminated=number not in self._requeue_signals)
         finally:
             # For the same reason, no rank exits before the logs are written and the job is requeued.
             world.gather_objects(None, "a barrier")
