@@ -8,19 +8,17 @@ The watch compares readings from both ends of each gap between two optimizer ste
 """
 
 from collections.abc import Collection, Mapping
-from operator import attrgetter
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_diloco.comm.checksums import fingerprints_on_device
-from lightning_diloco.comm.tensors import local_reals
+from lightning_diloco.comm.tensors import local_reals, version_of
 
 _SAMPLED_VALUES = 64
 # A tensor up to this size is sampled in one run of values, which `torch.cat` copies far faster than a strided view.
 _SMALL_VALUES = 2**12
-_version_of = attrgetter("_version")
 
 
 class _Reading(NamedTuple):
@@ -125,7 +123,7 @@ class WriteWatch:
         checksums = fingerprints_on_device([self._parameters[name] for name in checked]) if checked else None
         small, large = self._views[: self._small_count], self._views[self._small_count :]
         sample = torch.cat([torch.cat(small), *large] if small and large else self._views)
-        return _Reading(list(map(_version_of, self._tensors)), addresses, sample, checked, checksums)
+        return _Reading(list(map(version_of, self._tensors)), addresses, sample, checked, checksums)
 
 
 def _sample_of(parameter: Tensor) -> Tensor:

@@ -1,19 +1,17 @@
 """Keeps the buffers as they were before a step, for a save within that step."""
 
 from itertools import chain
-from operator import attrgetter
 
 import torch
 from torch import Tensor, nn
 
 from lightning_diloco.comm.checksums import signatures
-from lightning_diloco.comm.tensors import buffer_dicts, copier, local
+from lightning_diloco.comm.tensors import buffer_dicts, copier, local, version_of
 
 # Smaller buffers, such as running statistics, cost less to copy than to watch.
 _SMALLEST_WATCHED = 2**12
 # Larger ones are masks, tables or quantized weights, and copying them at every step would cost too much.
 _LARGEST_COPIED = 2**20
-_version_of = attrgetter("_version")
 
 
 class BufferCopies:
@@ -57,7 +55,7 @@ class BufferCopies:
     def refresh(self) -> None:
         self._steps_since_review += 1
         found = list(chain.from_iterable(map(dict.values, self._dicts)))
-        if (marks := [*map(id, found), *map(_version_of, self._constant.values())]) != self._marks:
+        if (marks := [*map(id, found), *map(version_of, self._constant.values())]) != self._marks:
             self._marks = marks
             self._found = found  # so that no other tensor can get one of these identities
             self._choose_copied()
