@@ -196,7 +196,8 @@ def save_within_steps(folder, write, first_step, steps):
 
 
 @pytest.mark.parametrize(
-    ("write", "first_step", "steps"), [("in place", 3, (3, 4)), ("replaced", 3, (3, 4)), ("through data", 0, (0, 2))]
+    ("write", "first_step", "steps"),
+    [("in place", 3, (3, 4)), ("replaced", 3, (3, 4)), ("through data", 0, (0, 2)), ("through data", 3, (3, 4))],
 )
 def test_a_buffer_is_taken_back_in_the_round_of_its_first_change(tmp_path, write, first_step, steps):
     for unbroken, resumed in run(save_within_steps, 2, tmp_path, write, first_step, steps):

@@ -6,104 +6,58 @@ import torch
 from torch import Tensor, nn
 
 from lightning_diloco.comm.checksums import signatures
-from lightning_diloco.comm.tensors import buffer_dicts, copier, local, version_of
+from lightning_diloco.comm.tensors import buffer_dicts, copier, local
 
-# Smaller buffers, such as running statistics, cost less to copy than to watch.
-_SMALLEST_WATCHED = 2**12
-# Larger ones are masks, tables or quantized weights, and copying them at every step would cost too much.
+# Larger buffers are masks, tables or quantized weights, and copying them at every step would cost too much.
 _LARGEST_COPIED = 2**20
 
 
 class BufferCopies:
-    """Copies the small buffers before every step. A larger one is copied once, and at every step only if it changes.
+    """Copies the buffers before every step, on their own device. Of a large one, it only tells whether it has changed.
+
+    Buffers that have been constant so far are copied too.
+    Torch doesn't count a write through `.data`, and finding one by its values would mean waiting for the device.
 
     `refresh` neither walks the model nor waits for the device. Both are left to `review`, which comes once a round.
     """
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._changing: set[str] = set()
-        self._signatures: dict[str, tuple[int, int, int]] = {}
-        # Host copies of the buffers that have never changed.
-        self._originals: dict[str, Tensor] = {}
         self._copies: dict[str, Tensor] = {}
-        self._layout: list[object] = []
         self.review()
 
     def review(self) -> None:
-        """Find the model's buffers anew, and the changes that torch does not count, such as writes to `.data`."""
-        self._changing.update(self._changed())
+        """Find the model's modules anew, and note the state of the large buffers."""
         # A module may add a buffer to its dict at any step, or replace one.
         self._dicts = buffer_dicts(self._model)
-        self._marks: list[int] | None = None
-        self._steps_since_review = 0
-        buffers = self._buffers()
-        large = {name: buffer for name, buffer in buffers.items() if not _can_be_copied(buffer)}
-        self._constant = {
-            name: buffer
-            for name, buffer in buffers.items()
-            if _SMALLEST_WATCHED <= local(buffer).numel() <= _LARGEST_COPIED
-            and not (name in self._changing or buffer.is_inference())
-        }
-        self._versions = {name: buffer._version for name, buffer in self._constant.items()}
-        self._signatures = _signatures(large | self._constant)
-        self._originals = {
-            name: self._originals[name] if name in self._originals else local(buffer).to("cpu", copy=True)
-            for name, buffer in self._constant.items()
-        }
+        self._identities: list[int] | None = None
+        self._signatures = self._signatures_of_large()
 
     def refresh(self) -> None:
-        self._steps_since_review += 1
         found = list(chain.from_iterable(map(dict.values, self._dicts)))
-        if (marks := [*map(id, found), *map(version_of, self._constant.values())]) != self._marks:
-            self._marks = marks
+        if (identities := list(map(id, found))) != self._identities:
+            self._identities = identities
             self._found = found  # so that no other tensor can get one of these identities
-            self._choose_copied()
+            self._copied = {name: buffer for name, buffer in self._model.named_buffers() if not _is_large(buffer)}
+            self._layout: list[object] | None = None
         buffers = self._copied.values()
         # A buffer that is resized or moved in place stays the same object.
-        if (layout := [*map(Tensor.data_ptr, buffers), *map(Tensor.size, buffers)]) != self._layout or not layout:
+        if (layout := [*map(Tensor.data_ptr, buffers), *map(Tensor.size, buffers)]) != self._layout:
             self._layout = layout
             self._copies = {name: torch.empty_like(local(buffer)) for name, buffer in self._copied.items()}
             self._copy = copier(list(self._copies.values()), list(map(local, buffers)))
         self._copy()
 
     def before_step(self) -> tuple[dict[str, Tensor], list[str]]:
-        """Return the values from before this step of the buffers that may have changed, and the names that lack one."""
-        changed = [name for name in self._changed() if name not in self._copies]
-        # An uncounted write may have come in any step since the review.
-        new_in_step = self._constant.keys() if self._steps_since_review == 1 else self._written()
-        originals = {name: self._originals[name] for name in changed if name in new_in_step}
-        return self._copies | originals, [name for name in changed if name not in originals]
+        """Return the buffers' values from before this step, and the names of the changed buffers that lack one."""
+        now = self._signatures_of_large()
+        changed = [name for name in now if now[name] != self._signatures.get(name) and name not in self._copies]
+        return dict(self._copies), changed
 
-    def _choose_copied(self) -> None:
-        self._changing |= self._written()
-        self._constant = {name: buffer for name, buffer in self._constant.items() if name not in self._changing}
-        buffers = self._buffers().items()
-        self._copied = {name: each for name, each in buffers if name not in self._constant and _can_be_copied(each)}
-        self._layout = []
-
-    def _written(self) -> set[str]:
-        """Return the buffers that counted as constant, and have been replaced or have a new version."""
-        buffers = self._buffers()
-        return {
-            name
-            for name, buffer in self._constant.items()
-            if buffers.get(name) is not buffer or buffer._version != self._versions[name]
-        }
-
-    def _changed(self) -> list[str]:
-        """Return the watched buffers that have changed in any way since the review. This waits for the device."""
-        buffers = self._buffers() if self._signatures else {}
-        now = _signatures({name: buffers[name] for name in self._signatures if name in buffers})
-        return [name for name, signature in now.items() if signature != self._signatures[name]]
-
-    def _buffers(self) -> dict[str, Tensor]:
-        return dict(self._model.named_buffers())
+    def _signatures_of_large(self) -> dict[str, tuple[int, int, int]]:
+        large = {name: buffer for name, buffer in self._model.named_buffers() if _is_large(buffer)}
+        return dict(zip(large, signatures(list(large.values())), strict=True))
 
 
-def _can_be_copied(buffer: Tensor) -> bool:
-    return local(buffer).numel() <= _LARGEST_COPIED
-
-
-def _signatures(buffers: dict[str, Tensor]) -> dict[str, tuple[int, int, int]]:
-    return dict(zip(buffers, signatures(list(buffers.values())), strict=True))
+def _is_large(buffer: Tensor) -> bool:
+    return local(buffer).numel() > _LARGEST_COPIED
