@@ -5,7 +5,7 @@ import os
 import signal
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import NoReturn
 
@@ -74,15 +74,14 @@ class Preemption:
         number = signal.SIGTERM if signal.SIGTERM in received else min(received)
         # A launcher terminates all ranks as soon as one of them exits, which would replace their exit code.
         atexit.register(signal.signal, signal.SIGTERM, signal.SIG_IGN)
-        try:
+        # Each step runs even if an earlier one has raised: a logger may fail, and submitit's handler exits.
+        with ExitStack() as afterwards:
+            # No rank exits before the job is requeued and the logs are written, or the launcher would end the first.
+            afterwards.callback(world.gather_objects, None, "a barrier")
             if self._trainer.is_global_zero:
-                self._requeue(received, terminated=number not in self._requeue_signals)
-                # This comes second, so that a logger that fails can't prevent the requeue.
                 for logger in self._trainer.loggers:
-                    logger.save()
-        finally:
-            # For the same reason, no rank exits before the logs are written and the job is requeued.
-            world.gather_objects(None, "a barrier")
+                    afterwards.callback(logger.save)
+                self._requeue(received, terminated=number not in self._requeue_signals)
         # In later Lightning releases this exception takes no argument, so the exit code is set separately.
         exception = counterpart(SIGTERMException, self._trainer)()
         SystemExit.__init__(exception, 128 + number)

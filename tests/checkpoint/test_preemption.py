@@ -10,11 +10,12 @@ import time
 from functools import partial
 
 import pytest
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.utils.data import DataLoader
 
 from tests.checkpoint.runs import At, saves_in, send_own_group, train
-from tests.ranks import Job, launch, run, succeeded
+from tests.ranks import Job, launch, own_rank, run, succeeded
 from tests.rigs.tools import wait_until
 from tests.training import Regressor, assert_identical, dataset
 
@@ -114,19 +115,37 @@ def test_the_exit_code_on_later_lightning_and_one_line_on_lead_time_after_many_s
     assert outcome.output.count("lead time") == 1
 
 
-def train_under_submitit(folder):
+def train_under_submitit(folder, **options):
     def requeue_and_exit(number, frame):
         print(f"requeued with saves {list(saves_in(folder))}")
         sys.exit(7)
 
     signal.signal(signal.SIGUSR2, requeue_and_exit)
-    train(folder, saver=RARELY, callbacks=[At(3, partial(send_own_group, signal.SIGUSR2))], model=WithWorker)
+    callbacks = [At(3, partial(send_own_group, signal.SIGUSR2))]
+    train(folder, saver=RARELY, callbacks=callbacks, model=WithWorker, **options)
 
 
 def test_submitits_handler_runs_once_and_after_the_save(tmp_path):
     first, second = launch(train_under_submitit, 2, tmp_path, env={"SUBMITIT_EXECUTOR": "local"})
     assert (first.exit_code, second.exit_code) == (7, 128 + signal.SIGUSR2)
     assert first.output.count("requeued with saves [4]") == 1 and "requeued" not in second.output
+
+
+class FailsOnceSaved(CSVLogger):
+    def save(self):
+        if own_rank() == 0 and saves_in(self.save_dir):
+            print("asked to write the log")
+            raise ConnectionError
+
+    def finalize(self, status):
+        pass
+
+
+def test_a_job_is_requeued_although_its_logger_fails_and_logs_are_written_although_submitit_exits(tmp_path):
+    options = {"logger": FailsOnceSaved(tmp_path), "env": {"SUBMITIT_EXECUTOR": "local"}}
+    first, second = launch(train_under_submitit, 2, tmp_path, **options)
+    assert "requeued with saves [4]" in first.output and "asked to write the log" in first.output
+    assert second.exit_code == 128 + signal.SIGUSR2
 
 
 def train_as_on_windows(folder):
