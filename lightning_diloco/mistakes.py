@@ -9,7 +9,8 @@ import sys
 import time
 import traceback
 import zlib
-from collections.abc import Callable, Iterable
+from argparse import ArgumentParser
+from collections.abc import Callable, Collection, Iterable
 from difflib import get_close_matches
 from functools import partial, wraps
 from inspect import signature
@@ -20,16 +21,40 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 _PACKAGE = str(Path(__file__).parent)
 _LIBRARIES = re.compile(r"[/\\](site|dist)-packages[/\\]|^<|[/\\]contextlib\.py$")
+# What jsonargparse's releases say of an unknown key in a config, and of an unknown flag.
+_UNKNOWN_TO_PARSER = re.compile(
+    r".*'(?P<key>[\w.]+)' is not (accepted|expected)$|[Uu]nrecognized arguments: --(?P<flag>[\w.]+)"
+)
 # The ranks of a node meet a mistake within this time of each other.
 _SPREAD_SECONDS = 2.0
 
 
 def require_known_options(owner: str, given: Iterable[str], known: Iterable[str]) -> None:
-    names = sorted(set(known) - {"self", "kwargs"})
-    if unknown := sorted(set(given).difference(names)):
-        meant = [f"`{match}`" for name in unknown for match in get_close_matches(name, names, n=1)]
-        advice = f"Did you mean {' and '.join(meant)}?" if meant else "Check the spelling."
-        raise TypeError(f"{owner} has no option {', '.join(unknown)}. {advice}")
+    names = set(known) - {"self", "kwargs"}
+    if unknown := sorted(set(given) - names):
+        raise TypeError(f"{owner} has no option {', '.join(unknown)}. {_spelling_advice(unknown, names)}")
+
+
+def _spelling_advice(unknown: Iterable[str], known: Collection[str]) -> str:
+    meant = [f"`{match}`" for name in unknown for match in get_close_matches(name, known, n=1)]
+    return f"Did you mean {' and '.join(meant)}?" if meant else "Check the spelling."
+
+
+def suggest_options_in(parser_class: type[ArgumentParser]) -> None:
+    """Make LightningCLI's parser say what a misspelt option may have meant, since it refuses one before we see it.
+
+    The class is changed because the parser makes a new instance of it for each `class_path`, which no hook reaches.
+    """
+    refuse: Any = parser_class.error
+
+    @wraps(refuse)
+    def refuse_with_advice(parser: ArgumentParser, message: str, *args: Any, **kwargs: Any) -> Any:
+        if unknown := _UNKNOWN_TO_PARSER.match(message):
+            known = [action.dest for action in parser._actions]
+            message += f". {_spelling_advice([unknown['key'] or unknown['flag']], known)}"
+        return refuse(parser, message, *args, **kwargs)
+
+    parser_class.error = refuse_with_advice  # type: ignore[method-assign, assignment]
 
 
 def checking_options(cls: type[T]) -> type[T]:

@@ -19,7 +19,7 @@ _MISSING = object()
 
 @unique
 class Patch(Enum):
-    """The attributes that are replaced on single objects, each with its reason. No class is ever changed."""
+    """The attributes that are replaced on single objects, each with its reason. A patch changes no class."""
 
     TRAINER_SAVE = "save_checkpoint", "No hook comes before a save, whose hooks must see the global weights."
     INFERENCE_MODE = "inference_mode", "FSDP2 can't train on the weights that it gathered in inference mode."

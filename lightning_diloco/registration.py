@@ -1,11 +1,13 @@
 """Registers the strategy names as soon as the user imports Lightning, without importing Lightning first."""
 
 import warnings
+from argparse import ArgumentParser
 from importlib import import_module
 from types import ModuleType
 
 from wrapt import register_post_import_hook
 
+from lightning_diloco.mistakes import suggest_options_in
 from lightning_diloco.patches import Patch
 
 # Importing these modules registers the strategy names with `lightning`.
@@ -17,6 +19,8 @@ def register_when_imported() -> None:
     register_post_import_hook(_with_lightning, "lightning")
     register_post_import_hook(_with_pytorch_lightning, "pytorch_lightning")
     register_post_import_hook(_with_lightning_fabric, "lightning_fabric")
+    register_post_import_hook(_with_cli, "lightning.pytorch.cli")
+    register_post_import_hook(_with_cli, "pytorch_lightning.cli")
     register_post_import_hook(_with_ray_train, "ray.train.lightning")
 
 
@@ -45,6 +49,12 @@ def _with_pytorch_lightning(_: ModuleType) -> None:
 
 def _with_lightning_fabric(package: ModuleType) -> None:
     _import_keeping_logger("lightning_diloco.fabric.strategy").register_with(package)
+
+
+def _with_cli(module: ModuleType) -> None:
+    # Without jsonargparse the class still exists, but is no parser.
+    if issubclass(module.LightningArgumentParser, ArgumentParser):
+        suggest_options_in(module.LightningArgumentParser)
 
 
 def _with_ray_train(package: ModuleType) -> None:

@@ -5,19 +5,22 @@ import re
 import subprocess
 import sys
 import textwrap
+from importlib import import_module
 
 import pytest
 from lightning.fabric import Fabric
+from lightning.pytorch.callbacks import TQDMProgressBar
 
 from lightning_diloco import DiLoCoCheckpoint, DiLoCoStrategy, OuterLoop, Pipeline, StoreExchange, ZeRO1
 from lightning_diloco.fabric import DiLoCoFabricStrategy
+from lightning_diloco.trainer.namespaces import PUBLIC_MODULE
 from tests.ranks import launch, succeeded
 from tests.system.commands import ROOT
 from tests.training import Regressor, make_trainer
 
 
-def train(folder, strategy):
-    options = {"default_root_dir": folder, "enable_checkpointing": True, "logger": True}
+def train(folder, strategy, **options):
+    options |= {"default_root_dir": folder, "enable_checkpointing": True, "logger": True}
     make_trainer(strategy, max_steps=150, **options).fit(Regressor())
 
 
@@ -32,6 +35,12 @@ def test_a_default_run_is_quiet(tmp_path, strategy, count):
     assert re.search(
         r"150 steps, \d+% of .* computing. Each replica sent .*, where DDP would have sent 211.8 kB", lines[-1]
     )
+
+
+def test_a_line_starts_below_the_progress_bar(tmp_path):
+    first, _ = succeeded(launch(train, 2, tmp_path, "diloco", callbacks=[TQDMProgressBar()], enable_progress_bar=True))
+    lines = [line for line in first.output.splitlines() if "DiLoCo" in line]
+    assert "Epoch 0" in first.output and [line[:7] for line in lines] == ["DiLoCo:"] * 2, lines
 
 
 @pytest.mark.parametrize(
@@ -105,8 +114,30 @@ def test_fabric_refuses_a_layout_before_it_starts_any_rank():
 
 
 @pytest.mark.system
-def test_a_misspelt_option_in_a_config_is_named(tmp_path):
+def test_a_config_gets_a_suggestion_in_a_program_that_has_not_imported_the_package(tmp_path):
     config = "trainer:\n  strategy:\n    class_path: lightning_diloco.DiLoCoStrategy\n    init_args: {sync_evry: 3}\n"
     (tmp_path / "config.yaml").write_text(config)
-    output = output_of_failing(tmp_path, "-m", "examples.cli", "fit", "--config=config.yaml")
-    assert "'sync_evry' is not accepted" in output and "Traceback" not in output, output
+    program = "from lightning.pytorch import cli, demos; cli.LightningCLI(demos.BoringModel)"
+    output = output_of_failing(tmp_path, "-c", program, "fit", "--config=config.yaml")
+    assert "'sync_evry' is not accepted. Did you mean `sync_every`?" in output and "Traceback" not in output, output
+
+
+@pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
+@pytest.mark.parametrize(
+    ("flag", "advice"),
+    [
+        ("strategy.compresion=int4", "Did you mean `compression`?"),
+        ("strategy.exchange={url: run, grace_second: 3}", "Did you mean `grace_seconds`?"),
+        ("callbacks={class_path: DiLoCoCheckpoint, init_args: {every_n_round: 3}}", "Did you mean `every_n_rounds`?"),
+        ("strategy.xyzzy=3", "Check the spelling."),
+    ],
+)
+def test_a_misspelt_option_in_lightning_cli_gets_a_suggestion(capsys, package, flag, advice):
+    lightning = import_module(package)
+    parser = import_module(f"{package}.cli").LightningArgumentParser()
+    parser.add_lightning_class_args(lightning.Trainer, "trainer")
+    ours = PUBLIC_MODULE[package]
+    flag = flag.replace("DiLoCoCheckpoint", f"{ours}.DiLoCoCheckpoint")
+    with pytest.raises(SystemExit, match="2"):
+        parser.parse_args([f"--trainer.strategy={ours}.DiLoCoStrategy", f"--trainer.{flag}"])
+    assert advice in capsys.readouterr().err
