@@ -57,6 +57,7 @@ def test_a_bucket_is_measured_and_left_as_it_was(bucket, proxy, capsys):
         ({"method": "PUT"}, "write", "s3:PutObject"),
         ({"method": "GET", "path": "/file$"}, "read", "s3:GetObject"),
         ({"method": "GET", "path": "list-type"}, "list", "s3:ListBucket"),
+        ({"method": "GET", "path": "/missing$"}, "tell a missing file", "no limit on prefixes"),
         ({"method": "PUT", "header": "(?i)if-none-match"}, "create if absent", "If-None-Match"),
         ({"method": "GET", "path": r"\?uploads"}, "free a killed upload", "s3:ListBucketMultipartUploads"),
     ],

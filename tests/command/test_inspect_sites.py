@@ -12,7 +12,7 @@ from lightning_diloco.command.main import main
 from lightning_diloco.store.reading import describe_sites
 from tests.ranks import succeeded
 from tests.rigs.tools import wait_until
-from tests.store.sites import Worked, await_file, start, wait_for_step
+from tests.store.sites import Worked, await_file, both, start, wait_for_step
 from tests.training import WORKED, Regressor, assert_identical
 
 
@@ -50,7 +50,13 @@ def test_a_live_a_dead_and_an_ended_run(tmp_path, capsys):
     assert len(states) > 1 and states[-1] == "ended"
     for job in jobs:
         succeeded(job.wait())
-    assert "it reached `max_steps` (8)" in inspect("--watch")
+    text = inspect("--watch")
+    assert "it reached `max_steps` (8)" in text and "sync_every=2" in text and "replicas=" not in text
+
+
+def test_a_last_sync_without_steps_leaves_the_figures_of_the_round_before(tmp_path):
+    both(tmp_path, strategy={"sync_every": 3}, max_steps=12)
+    assert [site["pseudo_gradient_norm"] > 0 for site in describe_sites(tmp_path).values()] == [True, True]
 
 
 class Hasty(Regressor):

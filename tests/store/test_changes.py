@@ -1,5 +1,6 @@
 """A run that is left, extended, joined, given other settings, or damaged."""
 
+import re
 import signal
 import time
 from datetime import timedelta
@@ -16,7 +17,18 @@ from lightning_diloco.storage.folder import Folder
 from lightning_diloco.store.reading import describe_run, read_global_weights
 from tests.ranks import assert_all_fail, run, succeeded
 from tests.rigs.tools import wait_until
-from tests.store.sites import FAST, Worked, assert_matches, await_file, both, results, send, start, wait_for_step
+from tests.store.sites import (
+    FAST,
+    Worked,
+    assert_matches,
+    await_file,
+    both,
+    results,
+    send,
+    start,
+    touch_and_await,
+    wait_for_step,
+)
 from tests.training import WORKED, Regressor, assert_identical, reference
 
 WORKED_CASE = {"model": Worked, "strategy": WORKED}
@@ -237,3 +249,15 @@ def test_a_site_logs_who_comes_and_who_leaves(tmp_path):
     lines = [line for line in succeeded(host.wait())[0].output.splitlines() if line.startswith("DiLoCo")]
     succeeded(guest.wait())
     assert len(lines) == 4 and "replica 1 has joined" in lines[1] and "replica 1 has left" in lines[2], lines
+
+
+def test_a_site_that_was_once_late_is_logged_when_it_leaves(tmp_path):
+    url, options = tmp_path / "run", WORKED_CASE | {"max_steps": 120, "pace": 0.05, "store": {"grace_seconds": 1}}
+    actions = {1: partial(touch_and_await, tmp_path, 1), 3: partial(await_file, tmp_path / "go"), 90: run_out_of_time}
+    host = start(url, 0, actions={1: partial(touch_and_await, tmp_path, 0)}, **options)
+    guest = start(url, 1, max_time=timedelta(hours=1), actions=actions, **options)
+    wait_for_step(url, 6)
+    (tmp_path / "go").touch()
+    output = succeeded(host.wait())[0].output
+    succeeded(guest.wait())
+    assert re.search(r"going on without replicas \[1\].*replica 1 has joined.*replica 1 has left", output, re.S), output

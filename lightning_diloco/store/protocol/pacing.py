@@ -37,6 +37,18 @@ def should_send(closing: ClosingSync, now: float, steps: int, pace: float, grace
     return (is_slower and needed > grace / 100) or now - closing.since + needed > grace / 2
 
 
+def pause_between_polls(idle: float, round_seconds: float, is_slow: bool) -> float:
+    """Return the seconds until the next poll, `idle` seconds into a round that the fastest site needs so long for.
+
+    There are few polls in the first half of that round. After that, the pauses grow with the wait.
+    A slow site polls more often around the round's end, because the others then wait for it to notice.
+    """
+    pause = max(round_seconds / 2 - idle, idle / 8)
+    if is_slow:
+        pause = min(pause, max(abs(round_seconds - idle) / 2, round_seconds / 50))
+    return max(pause, 0.01)
+
+
 class Pacer:
     """Measures the site's speed and polls the next sync. It runs on a job's first rank."""
 
@@ -95,21 +107,13 @@ class Pacer:
                 self._look()
 
     def _pause(self) -> float:
-        """Return the seconds until the next poll.
-
-        There are few polls in the first half of the fastest replica's round. After that, the pauses grow with the wait.
-        A slow site polls more often around the end of that round, because the others then wait for it to notice.
-        """
         idle = self._clock.now() - self._idle_since
         last, plan = self._site.head
         fastest = min((marker.pace for marker in last.attending if not marker.is_idle), default=0.0)
         # During the opening, syncs are closer together than usual.
         steps = min(self._steps_per_sync, plan.schedule.step_of(last.next_sync) - last.step)
-        round_seconds = fastest * steps
-        pause = max(round_seconds / 2 - idle, idle / 8)
-        if 0 < SLOWER * fastest < self.pace:
-            pause = min(pause, max(abs(round_seconds - idle) / 2, round_seconds / 50))
-        return min(max(pause, 0.01), self._grace / 4, 5)
+        pause = pause_between_polls(idle, fastest * steps, is_slow=0 < SLOWER * fastest < self.pace)
+        return min(pause, self._grace / 4, 5)
 
     def _look(self) -> None:
         head = self._site.head
