@@ -53,7 +53,7 @@ class SaveManifest(Record):
     experiment: str | None = None
     # The runs whose checkpoints this run has started from.
     ancestors: list[str] = field(default_factory=list)
-    # "validation_loss" and "seconds_left", where they are known.
+    # "validation_loss", "validation_step" and "seconds_left", where they are known.
     figures: dict[str, float] = field(default_factory=dict)
     files: dict[str, SizeAndCrc] = field(default_factory=dict)
     version: int = VERSION

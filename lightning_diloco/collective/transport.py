@@ -86,6 +86,9 @@ class CollectiveTransport:
     def end(self, step: int) -> SyncResult:
         return SyncResult(self._schedule.syncs_by(step), step)
 
+    def publish(self, figures: Mapping[str, float]) -> None:
+        """Do nothing, because a run in one job is inspected through its logs and saves."""
+
     def describe_replicas(self, step: int) -> str:
         return f"{counted(self.replicas, 'replica')} of {counted(self._groups.replica.size, 'rank')}"
 

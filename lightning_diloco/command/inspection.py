@@ -19,7 +19,7 @@ from lightning_diloco.checkpoint.rank_files import RankFiles
 from lightning_diloco.checkpoint.stored_weights import read_with_weights
 from lightning_diloco.checkpoint.verification import is_as_saved
 from lightning_diloco.comm.topology import Topology
-from lightning_diloco.names import format_bytes, format_seconds
+from lightning_diloco.names import counted, format_bytes, format_seconds
 from lightning_diloco.storage.folder import Folder, split_url
 from lightning_diloco.storage.records import DamagedError
 from lightning_diloco.store.reading import describe_run, describe_sites, is_run
@@ -160,7 +160,7 @@ def _describe_checkpoint(candidate: search.Candidate) -> dict[str, Any]:
         topology = Topology(**manifest.topology)
         facts |= {name: getattr(manifest, name) for name in ("step", "round", "resumable", "settings")}
         facts["format_version"] = manifest.version
-        facts |= {name: manifest.figures.get(name) for name in ("validation_loss", "seconds_left")}
+        facts |= {name: manifest.figures.get(name) for name in ("validation_loss", "validation_step", "seconds_left")}
         facts["layout"] = {"replicas": topology.replicas, "data_size": topology.data_size, **manifest.topology}
         facts["bytes"] = sum(map(size_in, manifest.files.values()))
         catalog.verify(manifest)
@@ -198,20 +198,21 @@ def _render(facts: Mapping[str, Any]) -> str:
         rows["state"] = "resumable" if facts["resumable"] else "weights only"
     elif not facts["problems"]:
         rows["state"] = "an ordinary Lightning checkpoint, with no outer state"
-    if facts.get("validation_loss") is not None:
-        rows["validation"] = f"loss {facts['validation_loss']:.4g}"
+    if None not in (facts.get("validation_loss"), facts.get("validation_step")):
+        rows["validation"] = "loss {validation_loss:.4g} at step {validation_step:.0f}".format(**facts)
     if facts.get("seconds_left"):
         rows["time left"] = f"about {format_seconds(facts['seconds_left'])} from this step on"
     if "layout" in facts:
-        rows["layout"] = "{replicas} replicas of pipeline {stages} x data {data_size} x tensor {tensor_size}".format(
-            **facts["layout"]
-        )
+        axes = "pipeline {stages} x data {data_size} x tensor {tensor_size}".format(**facts["layout"])
+        rows["layout"] = f"{counted(facts['layout']['replicas'], 'replica')} of {axes}"
     if "settings" in facts:
         # The stored `replicas` is only the number that was expected. Each site that came has a row below.
         settings = (f"{name}={value}" for name, value in facts["settings"].items() if name != "replicas")
         rows["settings"] = ", ".join(settings)
     if "bytes" in facts:
-        parameters = f", {facts['parameters']:,} parameters" if facts.get("parameters") else ""
+        # A save's outer state, where they are counted, has no frozen parameters.
+        noun = "trained parameter" if "layout" in facts else "parameter"
+        parameters = f", {counted(facts['parameters'], noun)}" if facts.get("parameters") else ""
         rows["size"] = format_bytes(facts["bytes"]) + parameters
     for number, replica in enumerate(facts.get("replicas", ())):
         absence = ", absent from the last sync" if replica["in_last_sync"] is False else ""

@@ -394,6 +394,12 @@ class Loop:
         """Return a description such as "4 replicas of 8 ranks"."""
         return self.transport.describe_replicas(self.steps)
 
+    def note_validation(self, loss: float) -> None:
+        figures = {"validation_loss": loss, "validation_step": self.steps}
+        self.counters.figures |= figures
+        # No sync follows a run's last validation, so the counters alone would never pass that one on.
+        self.transport.publish(figures)
+
     def note_ended_at(self, step: int) -> None:
         self.ended_at = step
 

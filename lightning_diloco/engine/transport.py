@@ -133,6 +133,9 @@ class Transport(Protocol):
     def end(self, step: int) -> SyncResult:
         """End the run with `G` as it is."""
 
+    def publish(self, figures: Mapping[str, float]) -> None:
+        """Show these figures to whoever inspects the run from outside. Not collective."""
+
     def describe_replicas(self, step: int) -> str:
         """Return a description such as "4 replicas of 8 ranks"."""
 

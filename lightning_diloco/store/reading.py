@@ -4,7 +4,8 @@ import math
 import os
 import statistics
 import warnings
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -112,6 +113,16 @@ def read_syncs(url: Url, storage_options: Options = None) -> list[SyncEntry]:
     return chronicle.all_syncs(files) if isinstance(run, StoredRun) else []
 
 
+def validations_in(figures_of_sites: Iterable[Mapping[str, Any]]) -> dict[int, float]:
+    """Return the median of the sites' validation losses, by step."""
+    losses = defaultdict(list)
+    for figures in figures_of_sites:
+        step, loss = figures.get("validation_step"), figures.get("validation_loss")
+        if isinstance(step, int | float) and isinstance(loss, int | float):
+            losses[int(step)].append(loss)
+    return {step: statistics.median(values) for step, values in losses.items()}
+
+
 def read_settings(url: Url, storage_options: Options = None) -> dict[str, Any]:
     """Return the run's current settings."""
     return _read_live(url, storage_options, lambda run: run.overview().newest.plan.settings, is_sound=bool)
@@ -166,6 +177,7 @@ def _facts(run: ReadableRun) -> dict[str, Any]:
     credits = last.credits_by_replica
     recent = [now - then for now, then in zip(credits, earlier_totals, strict=False)]
     limit = plan.settings.get("max_steps", -1)
+    validation_step, validation_loss = _latest_validation(run, overview.last_sync)
     return {
         "format_version": run.format_version,
         "step": last.step,
@@ -188,9 +200,19 @@ def _facts(run: ReadableRun) -> dict[str, Any]:
             for replica, total in enumerate(last.totals)
         ],
         "snapshot_bytes": overview.snapshot_bytes,
-        "validation_loss": _median_figure(overview.last_sync, "validation_loss"),
+        "validation_loss": validation_loss,
+        "validation_step": validation_step,
         "seconds_left": None if last.final else _seconds_left(overview.newest),
     }
+
+
+def _latest_validation(run: ReadableRun, last_sync: RunPosition) -> tuple[int, float] | tuple[None, None]:
+    """Return the step and the loss. Only the heartbeats know of a validation after the last sync."""
+    figures = {marker.replica: marker.figures for marker in last_sync.manifest.attending}
+    for replica, beat in run.heartbeats(list(figures)).items():
+        if "validation_step" in beat.status:
+            figures[replica] = beat.status
+    return max(validations_in(figures.values()).items(), default=(None, None))
 
 
 def _median_figure(position: RunPosition, name: str) -> float | None:

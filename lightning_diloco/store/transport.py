@@ -223,6 +223,10 @@ class StoreTransport:
         self._ranks.on_first(self._follower.leave)
         return result
 
+    def publish(self, figures: Mapping[str, float]) -> None:
+        if self._is_first and self._head is not None:
+            self._site_log.note_status(**figures)
+
     def describe_replicas(self, step: int) -> str:
         verb = "began a new run" if self._has_begun_run else "joined the run"
         site = f"replica {self.replica}" + (f" of {self._store.replicas}" if self._store.replicas else "")
@@ -318,7 +322,7 @@ class StoreTransport:
             movement=list(movement) if movement.steps else [],
             profile=self._site_log.checksum,
             steps=contributions[0].steps,
-            figures={name: float(f"{value:.5g}") for name, value in figures if math.isfinite(value)},
+            figures={name: _shortened(value) for name, value in figures if math.isfinite(value)},
         )
         if assignment := self._assignment:
             schedule = self._schedule
@@ -430,3 +434,8 @@ class StoreTransport:
         last = head.manifest
         is_ending = last.final or any(marker.stop for marker in last.attending)
         return SyncResult(last.next_sync, last.step, fragments, buffers, None, self._ranks.flags, is_ending, last.final)
+
+
+def _shortened(figure: float) -> float:
+    """Round a measurement, to keep markers small. The number of a step or a round stays exact."""
+    return figure if figure % 1 == 0 else float(f"{figure:.5g}")

@@ -66,15 +66,16 @@ class Report:
         scores = trainer_state.fresh_metrics(self._trainer)
         losses = sorted((name for name in scores if "loss" in name.lower() and scores[name].numel() == 1), key=len)
         if losses:
-            self._loop.counters.figures["validation_loss"] = float(scores[losses[0]])
+            self._loop.note_validation(float(scores[losses[0]]))
 
     def figures(self) -> dict[str, float]:
-        """Return what `inspect` shows of a save: the latest validation loss, and an estimate of the time left."""
+        """Return what `inspect` shows of a save: the latest validation, and an estimate of the time left."""
         loop = self._loop
         # With dealt epochs, only the run's store knows how much is left.
         steps = None if loop.transport.is_site and self._trainer.max_steps < 0 else planned_steps_left(self._trainer)
         found = {
             "validation_loss": loop.counters.figures.get("validation_loss"),
+            "validation_step": loop.counters.figures.get("validation_step"),
             "seconds_left": None if steps is None else self._metrics.seconds_for(steps),
         }
         return {name: value for name, value in found.items() if value is not None and math.isfinite(value)}

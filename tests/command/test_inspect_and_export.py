@@ -83,9 +83,9 @@ def test_a_pipelines_tied_weights_are_exported_whole(command, tmp_path):
     assert_identical(expected, dict(model.state_dict()))
     assert model.hparams.seed == 3 and "diloco" not in torch.load(tmp_path / "all.ckpt")
 
-    count = f"{sum(parameter.numel() for parameter in model.parameters())} parameters"
-    assert count in command("inspect", tmp_path / "run/last.ckpt")
-    assert count in (text := command("inspect", tmp_path / "all.ckpt")) and "ordinary" in text
+    count = sum(parameter.numel() for parameter in model.parameters())
+    assert f"{count} trained parameters" in command("inspect", tmp_path / "run/last.ckpt")
+    assert f"{count} parameters" in (text := command("inspect", tmp_path / "all.ckpt")) and "ordinary" in text
     command("export", tmp_path / "all.ckpt", tmp_path / "head.safetensors", "--strip-prefix=head")
     assert safetensors.torch.load_file(tmp_path / "head.safetensors").keys() == {"weight", "bias"}
 

@@ -1,6 +1,7 @@
 """What `inspect` shows of a run's sites, and what they say of each other."""
 
 import json
+import re
 import signal
 from functools import partial
 
@@ -108,8 +109,11 @@ def test_the_validation_loss_and_the_time_left_of_a_store_and_of_its_sites_check
     for facts in (run, *saves["checkpoints"]):
         # 1000 steps of at least 50 ms each.
         assert facts["seconds_left"] >= 50 and 0 < facts["validation_loss"] < 10
-    for text in (inspect("store"), inspect("saves")):
-        assert "time left" in text and "validation" in text
+    # The validation of step 9 comes after that step's sync and save, so only the heartbeats have it.
+    wait_until(lambda: json.loads(inspect("store", "--json"))["validation_step"] == 9, "the heartbeats")
+    for name, step in (("store", 9), ("saves", 6)):
+        assert "time left" in (text := inspect(name)) and re.search(rf"validation +loss [\d.]+ at step {step}\n", text)
+    assert "1 replica of" in inspect("saves")
     for job in jobs:
         job.signal(signal.SIGKILL)
         job.wait()

@@ -9,6 +9,7 @@ from functools import partial
 from html import unescape
 from pathlib import Path
 
+import lightning as L
 import pytest
 from lightning.pytorch.loggers import CSVLogger
 
@@ -18,7 +19,7 @@ from lightning_diloco.command.report.finding import read_runs
 from lightning_diloco.store.reading import describe_sites
 from tests.ranks import run
 from tests.rigs.tools import wait_until
-from tests.store.sites import FAST, both
+from tests.store.sites import FAST, both, results, start
 from tests.training import Regressor, make_trainer
 
 # Written by Lightning's TensorBoardLogger with tensorboard itself. Step 10 n has a loss of 1 / n, for n from 1 to 5.
@@ -202,6 +203,27 @@ def test_a_bucket_shows_the_rounds_that_clean_up_has_removed(report, tmp_path):
     page = report(url)
     assert {"Sites", "Time of each round", "Traffic"} <= set(plots(page))
     assert "It has ended" in page and "last validation loss" in page
+
+
+class ValidationFile(L.Callback):
+    def __init__(self, path):
+        self.path = path
+
+    def on_validation_end(self, trainer, module):
+        with self.path.open("a") as file:
+            print(float(trainer.callback_metrics["val_loss"]), file=file)
+
+
+def test_a_bucket_has_each_validation_at_its_step_and_the_one_after_the_last_sync(report, tmp_path):
+    url = str(tmp_path / "run")
+    options = {"limit_val_batches": 1, "val_check_interval": 4, "check_val_every_n_epoch": None}
+    options |= {"callbacks": [ValidationFile(tmp_path / "losses")], "store": {"replicas": None}}
+    results(start(url, 0, max_steps=12, **options))
+    losses = [float(line) for line in (tmp_path / "losses").read_text().splitlines()]
+    (found,) = read_runs([url])
+    steps, values = found.loss(of_validation=True)
+    assert steps.tolist() == [4, 8, 12] and values.tolist() == pytest.approx(losses, rel=1e-4)
+    assert f"last validation loss is {losses[-1]:.4g}" in report(url)
 
 
 @pytest.mark.system

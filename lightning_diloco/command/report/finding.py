@@ -58,7 +58,7 @@ class _Search:
         if "run.json" in entries and is_run(folder.url()):
             facts = describe_run(folder.url(), verify=False)
             state = f"It has ended: {facts['reason']}." if facts["ended"] else "It has not ended."
-            yield RunLog(label, read_bucket(folder.url()), state)
+            yield RunLog(label, read_bucket(folder.url(), facts), state)
             return
         if logs := _logs_in(folder):
             yield RunLog(label, reduce(continued, logs))

@@ -148,7 +148,7 @@ class Marker(BucketRecord):
     data: DataReport | None = None
     # Whether the job has come only because its data has run out. Its `stop` then counts only if the run's has too.
     is_out_of_data: bool = False
-    # The job's metrics of the round before this sync, and its latest validation loss.
+    # The job's metrics of the round before this sync, and the loss and step of its latest validation.
     figures: dict[str, float] = field(default_factory=dict)
 
     @property
