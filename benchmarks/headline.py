@@ -72,6 +72,7 @@ def main() -> None:
     parser.add_argument("--pairs", type=int, default=15, help="of rounds with and without sync")
     parser.add_argument("--batch-size", type=int, default=BATCH_SIZE, help="choose it for steps of about 100 ms")
     options = parser.parse_args()
+    job = {"replicas": 2, "model_bytes": bytes_of(Transformer(**MODEL)), "batch_size": options.batch_size}
     rows = []
     for delay, mbit in product(options.round_trip_ms, options.mbit):
         with far_hosts(mbit, delay) as link:
@@ -79,8 +80,7 @@ def main() -> None:
         rows.append({"mbit": mbit, "round_trip_ms": delay, **row})
         label = f"{mbit} Mbit/s and {delay} ms, steps of {1000 * row['no_sync_step_seconds']:.0f} ms"
         report.show(f"{label}: percent of the speed without sync", 100 * row["share"], at_least=95)
-    job = {"replicas": 2, "model_bytes": bytes_of(Transformer(**MODEL)), "batch_size": options.batch_size}
-    report.save("headline", {"method": AUTO, **job, "rows": rows})
+        report.save("headline", {"method": AUTO, **job, "rows": rows})
 
 
 if __name__ == "__main__":
