@@ -20,6 +20,8 @@ _SAFE_SHARE = 0.97
 _SAFE_SHARE_ON_CPU = 0.985
 # A choice assumes only this part of the link's rate. Otherwise a transfer that just fits its overlap is often late.
 _SAFE_RATE = 0.85
+# For the same reason, it assumes that a round trip between replicas is so much longer than measured.
+_SAFE_DELAY = 1.25
 # A choice leaves this much of the overlap unused.
 # Replicas reach a sync at different times, and a transfer shares the CPU with training.
 _SPARE_STEPS = 0.75
@@ -31,8 +33,9 @@ _SPARE_ROUND_TRIPS = 2.5
 _PASSES, _PASSES_TO_COMPRESS = 11, 20
 # The bytes that a core sends and receives in a second. That time is lost to a model that trains on the CPU.
 _CORE_BYTES_PER_SECOND = 5e8
-# Half a round trip for the header, one for the way to the owners and back, and half for Gloo's handshake each way.
-_ROUND_TRIPS = 2.5
+# Half a round trip for the header, one for the way to the owners and back, and about half for TCP after a silence.
+# Gloo's handshakes cost none, because they travel beside the header.
+_ROUND_TRIPS = 2
 # A sync through a store makes 15 requests one after another, and two more for every eight slices.
 _REQUESTS, _REQUESTS_PER_SLICE = 15, 2 / 8
 # If a sync spends less than this on the link, the cost can't be told from the machine's noise.
@@ -161,7 +164,8 @@ class CostModel:
         plain = settings.tuned({})
         if self.is_link_negligible(plain.compression):
             return plain
-        cautious = replace(self, bytes_per_second=_SAFE_RATE * self.bytes_per_second)
+        round_trip = self.round_trip_seconds * (1 if self.through_store else _SAFE_DELAY)
+        cautious = replace(self, bytes_per_second=_SAFE_RATE * self.bytes_per_second, round_trip_seconds=round_trip)
         pause_seconds = 0 if self.through_store else _SPARE_ROUND_TRIPS * self.round_trip_seconds
         allowed = []
         for candidate in _candidates(settings, self.longest_round):

@@ -40,10 +40,10 @@ def test_hand_worked_figures(capsys):
 
 def test_latency_costs_round_trips_and_caps_the_rate(capsys):
     found = plan(capsys, *JOB, "--latency-ms=100")
-    assert found["default"]["compute_share"] == pytest.approx(15 / (15 + 800 / 95 + 0.25))
+    assert found["default"]["compute_share"] == pytest.approx(15 / (15 + 800 / 95 + 0.2))
     # 12 MB are in flight, however fast the link.
     found = plan(capsys, *JOB, "--latency-ms=100", "--bandwidth-mbit=10000")
-    assert found["default"]["compute_share"] == pytest.approx(15 / (15 + 100 / 120 + 0.25))
+    assert found["default"]["compute_share"] == pytest.approx(15 / (15 + 100 / 120 + 0.2))
 
 
 def test_a_site_moves_about_three_payloads_in_turn(capsys):
@@ -116,9 +116,11 @@ def test_a_days_traffic_and_requests_follow_those_that_were_counted(capsys, site
     rows = json.loads((ROOT / "benchmarks/results/scale_of_sites.json").read_text())["rows"]
     (counted,) = (row for row in rows if row["name"] == str(sites))
     size = counted["trained_bytes"]
-    job = [f"--parameters={size // 4}", "--step-seconds=0.5", "--bandwidth-mbit=1000", f"--replicas={sites}", "--store"]
+    # Polls and heartbeats go by the clock, so the planned round must last as long as the counted one.
+    job = [f"--parameters={size // 4}", f"--step-seconds={counted['seconds'] / 30}", "--bandwidth-mbit=1e9"]
+    job += [f"--replicas={sites}", "--store"]
     day = plan(capsys, *job, "--price-per-gb=0.09", "--price-per-1000-requests=0.005")["default"]
-    rounds = 86_400 * day["compute_share"] / 15
+    rounds = 86_400 * day["compute_share"] / counted["seconds"]
     for way in ("up", "down"):
         # The counts leave out the snapshot of two models in every tenth round.
         assert day[f"bytes_{way}_per_day"] / rounds == pytest.approx(
