@@ -1,4 +1,4 @@
-"""Measures jobs that `lightning-diloco plan` took no constant from: another model, and other links."""
+"""Measures jobs to compare `lightning-diloco plan` with, on another model and other links than `speed` uses."""
 
 from benchmarks import report
 from benchmarks.speed import compare

@@ -14,7 +14,7 @@ def plan(capsys, *arguments):
 
 
 @pytest.mark.parametrize("method", ["ddp", "diloco", "diloco-int4-streaming"])
-def test_predictions_are_within_ten_points_of_jobs_that_gave_it_no_constant(capsys, method):
+def test_predictions_are_within_ten_points_of_measured_jobs(capsys, method):
     rows = json.loads((ROOT / "benchmarks/results/plan_check.json").read_text())["rows"]
     rows = [row for row in rows if row["method"] == method]
     assert len({row["round_trip_ms"] for row in rows}) == 3
